@@ -11,13 +11,14 @@ HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 CUDA_TENSORFLOW := $(if $(HAS_GPU),'tensorflow[and-cuda]')
 CUDA_JAX := $(if $(HAS_GPU),'jax[cuda12]')
 
-.PHONY: demo test test-all lint bench programs
+.PHONY: demo test test-slow test-all lint bench programs
 
 demo: .venv/demo.done .venv/redis.done
 	$(BIN)/gpuworkers demo
 
 test: SELECTION := -m 'not slow'
-test test-all: .venv/dev.done programs
+test-slow: SELECTION := -m slow
+test test-slow test-all: .venv/dev.done programs
 	$(BIN)/pytest -n 5 --dist loadgroup --no-loadscope-reorder $(SELECTION) $(ARGS)
 
 # mypy and import-linter read folders, so they get the tree as it is installed, with tasks/ inside.

@@ -13,7 +13,7 @@ import click
 
 from gpuworkers import GpuWorkersError
 from gpuworkers.devices.inventory import Inventory
-from gpuworkers.settings import Settings
+from gpuworkers.settings.schema import Settings
 
 from . import report
 from .harness.rig import isolate, open_rig

@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from statistics import median
 from typing import Any
 
-from gpuworkers.settings import Settings
-from gpuworkers.units import GiB
+from gpuworkers.settings.schema import Settings
+from gpuworkers.settings.units import GiB
 from tests.support.cards import Cards
 from tests.support.site import Site
 from tests.support.waiting import until

@@ -14,9 +14,9 @@ from .client.wiring import wire
 from .declarations import Model, TaskSpec
 from .errors import ConfigError, suggest
 from .runtime import Runtime
-from .settings import DEFAULT_OVERHEAD_BYTES, MODEL_KEYS, check_table
+from .settings.schema import DEFAULT_OVERHEAD_BYTES, MODEL_KEYS, check_table
+from .settings.units import parse_duration
 from .slot import Slot
-from .units import parse_duration
 from .worker.entry import offer_gpu_workers
 
 M = TypeVar("M")

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from .declarations import Model, TaskSpec
 from .errors import ConfigError, suggest
-from .home import state_folder
-from .settings import ModelSettings, Settings, model_settings
+from .settings.home import state_folder
+from .settings.schema import ModelSettings, Settings, model_settings
 
 if TYPE_CHECKING:
     from .broker.connection import Broker
@@ -40,7 +40,7 @@ class Runtime:
 
     @cached_property
     def settings(self) -> Settings:
-        from .config_file import load_settings
+        from .settings.config_file import load_settings
 
         chosen = os.environ.get(CONFIG_VARIABLE)
         return load_settings(Path(chosen) if chosen else self._config)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
 
-from .home import state_folder
+from .settings.home import state_folder
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from gpuworkers.tether import Tether
+from gpuworkers.processes.tether import Tether
 
 from .waiting import BenchmarkError
 

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 
-from gpuworkers.units import MiB
+from gpuworkers.settings.units import MiB
 
 from ..harness.process import peak_bytes
 from ..harness.recipe import Recipe

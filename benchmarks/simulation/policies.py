@@ -9,7 +9,7 @@ from gpuworkers.broker.ledger import DISPLACING_SECONDS
 from gpuworkers.scheduling.accounting import Account
 from gpuworkers.scheduling.admission import Resident, Ticket, admit, evict
 from gpuworkers.scheduling.scaling import Demand, idle_limit, wanted_replicas
-from gpuworkers.settings import Replicas
+from gpuworkers.settings.schema import Replicas
 
 from .pool import Outcome, Pool, Replica, Service
 from .scenario import CARDS_A_HOST, Scenario

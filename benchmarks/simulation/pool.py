@@ -12,7 +12,7 @@ from gpuworkers.broker.registry import ROUTES_SAMPLED
 from gpuworkers.client.router import SNAPSHOT_SECONDS
 from gpuworkers.scheduling.accounting import Account, Claim
 from gpuworkers.scheduling.routing import Capacity, Routes
-from gpuworkers.settings import Settings
+from gpuworkers.settings.schema import Settings
 from gpuworkers.worker.fetcher import POLL_SECONDS
 from gpuworkers.worker.meter import WEIGHT
 

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from gpuworkers.scheduling.accounting import Card
-from gpuworkers.units import GiB
+from gpuworkers.settings.units import GiB
 
 CARDS_A_HOST = 8
 KINDS = ((16, 0.5), (24, 0.8), (40, 1.2), (80, 2.0))

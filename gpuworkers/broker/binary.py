@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from ..errors import BrokerError
-from ..home import state_folder
+from ..settings.home import state_folder
 
 _SERVERS = ("redis-server", "valkey-server")
 _INSTALLERS = ("micromamba", "mamba", "conda")

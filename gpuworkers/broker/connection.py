@@ -1,11 +1,11 @@
 """A Redis client that reaches the app's broker the way Celery does."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.resources import files
-from typing import Any, TypeVar
+from typing import Any
 
 import redis
 from kombu.exceptions import OperationalError
@@ -13,14 +13,10 @@ from redis import exceptions
 
 from ..errors import BrokerError, ConfigError
 from .keys import Keys
-
-T = TypeVar("T")
+from .outage import RETRY_SECONDS, is_full
 
 SOCKET_TIMEOUT_SECONDS = 3.0
-RETRY_SECONDS = 0.25
 LOADING_SECONDS = 60.0
-OUTAGES = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError, OperationalError)
-"""Errors that pass once Redis is back."""
 REDIS_ERRORS = (exceptions.RedisError, OperationalError, BrokerError)
 
 TRANSPORT_OPTIONS = {
@@ -46,22 +42,6 @@ def require_redis(connection: Any) -> None:
             f"The broker is {kind} ({connection.as_uri()}), but gpuworkers needs Redis 6.2+ or Valkey. "
             "Set CELERY_BROKER_URL to a redis://, rediss://, redis+socket:// or sentinel:// URL."
         )
-
-
-def is_full(error: Exception) -> bool:
-    return "maxmemory" in str(error)
-
-
-def patiently(step: Callable[[], T]) -> T:
-    """Repeat `step` for as long as Redis is away."""
-    while True:
-        try:
-            return step()
-        except REDIS_ERRORS as error:
-            cause = error.__cause__ if isinstance(error, BrokerError) else error  # From a first connection.
-            if not isinstance(cause, OUTAGES) or is_full(error):
-                raise
-        time.sleep(RETRY_SECONDS)
 
 
 def explanation(error: Exception, address: str) -> str:

@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-from ..tether import Tether, untethered_environment
+from ..processes.tether import Tether, untethered_environment
 from .private import PrivateRedis
 
 

@@ -17,7 +17,7 @@ DISPLACING_SECONDS = 2
 
 
 @dataclass(frozen=True)
-class Books:
+class LedgerSnapshot:
     """The ledger for some cards, at one instant."""
 
     claims: dict[str, tuple[Claim, ...]]
@@ -56,9 +56,9 @@ class Ledger:
         }
 
     def reserve(
-        self, holder: str, model: str | None, cards: Sequence[str], decide: Callable[[Books], Entry]
+        self, holder: str, model: str | None, cards: Sequence[str], decide: Callable[[LedgerSnapshot], Entry]
     ) -> Entry:
-        """Write what `decide` makes of the books, in one atomic step with reading them.
+        """Write what `decide` makes of a snapshot, in one atomic step with reading them.
 
         If anyone changes these cards, the line or the model's replicas in between, it is asked again.
         """
@@ -69,12 +69,12 @@ class Ledger:
                 transaction.watch(line, replicas, traces, *(self._keys("slots", card) for card in cards))
                 if not transaction.exists(traces):  # With no lease, nobody would ever free the slot.
                     return Entry()
-                books = self._books(holder, replicas, cards)
-                entry = decide(books)
+                snapshot = self._snapshot(holder, replicas, cards)
+                entry = decide(snapshot)
                 written = {self._keys("slots", card): dump(claim) for card, claim in entry.claims.items()}
                 if entry.granted and model:
                     written[replicas] = ""
-                if entry.wait is not None and entry.wait not in books.line:
+                if entry.wait is not None and entry.wait not in snapshot.line:
                     written[line] = dump(entry.wait)
                 transaction.multi()
                 if entry.wait is None:
@@ -120,7 +120,7 @@ class Ledger:
         for holder in holders:
             self._redis.set(self._keys("asked", holder), 1, ex=ASK_SECONDS)
 
-    def _books(self, holder: str, replicas: str, cards: Sequence[str]) -> Books:
+    def _snapshot(self, holder: str, replicas: str, cards: Sequence[str]) -> LedgerSnapshot:
         claims = self.claims(cards)
         holders = Registry(self._broker).holders([claim.holder for each in claims.values() for claim in each])
         residents = {
@@ -134,7 +134,7 @@ class Ledger:
             for each in holders
             if each.min_replicas is not None
         }
-        return Books(
+        return LedgerSnapshot(
             claims=claims,
             line=[load(Ticket, json.loads(text)) for text in self._redis.hvals(self._keys("line"))],
             residents=residents,

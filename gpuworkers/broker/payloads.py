@@ -13,9 +13,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..envelope import Buffer, Packer, Unpacker
 from ..errors import PayloadError
-from ..units import MiB, format_size
+from ..settings.units import MiB, format_size
+from ..values.envelope import Buffer, Packer, Unpacker
 from .connection import Broker
 
 IN_REDIS = "redis"

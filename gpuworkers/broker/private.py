@@ -20,8 +20,8 @@ from typing import IO
 from urllib.parse import quote
 
 from ..errors import BrokerError
-from ..home import state_folder
-from ..tether import untethered_environment
+from ..processes.tether import untethered_environment
+from ..settings.home import state_folder
 from .binary import find_or_install
 
 START_SECONDS = 120

@@ -10,10 +10,9 @@ from typing import Any
 
 from celery import states
 from celery.backends.redis import RedisBackend
-from redis.backoff import ConstantBackoff
-from redis.retry import Retry
 
-from .connection import RETRY_SECONDS, lua
+from .connection import lua
+from .outage import OutageRetry
 
 SOCKET_TIMEOUT_SECONDS = 10.0
 
@@ -24,10 +23,10 @@ def bound_waits(backend: Any) -> None:
         backend.connparams["socket_timeout"] = SOCKET_TIMEOUT_SECONDS
 
 
-def _make_patient(backend: Any) -> None:
+def _wait_out_outages(backend: Any) -> None:
     """Wait out an outage inside each command. Celery would take the error for a failed chord."""
     bound_waits(backend)
-    backend.connparams["retry"] = Retry(ConstantBackoff(RETRY_SECONDS), retries=-1)
+    backend.connparams["retry"] = OutageRetry()
     vars(backend).pop("client", None)
 
 
@@ -52,7 +51,7 @@ class ResultWriter:
         self._backend = backend
         self._buffer = _Buffer()
         if isinstance(backend, RedisBackend):
-            _make_patient(backend)
+            _wait_out_outages(backend)
             self._extended, self._timezone = backend.app.conf.result_extended, backend.app.timezone
             self._script = backend.client.register_script(lua("store_results"))
             self._count_chord_part = backend.on_chord_part_return

@@ -6,7 +6,8 @@ from dataclasses import asdict
 
 import click
 
-from ..monitor.doctor import Finding, examine
+from ..monitor.doctor import examine
+from ..monitor.finding import Finding
 from .invocation import Invocation, json_option, print_json
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None}

@@ -17,8 +17,8 @@ from ..monitor.status import describe_card
 from ..monitor.terminal import card_view, table
 from ..runtime import Runtime
 from ..scheduling.accounting import Account, Card
-from ..settings import parse_memory
-from ..units import format_size
+from ..settings.schema import parse_memory
+from ..settings.units import format_size
 from .invocation import Invocation, json_option, print_json
 
 

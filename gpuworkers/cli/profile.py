@@ -15,8 +15,8 @@ from ..monitor.terminal import table
 from ..profiling.findings import Profile, Proof
 from ..profiling.profiler import Request, profile
 from ..profiling.writing import as_toml, config_values, write_values
-from ..settings import MODEL_KEYS, check_table
-from ..units import format_size
+from ..settings.schema import MODEL_KEYS, check_table
+from ..settings.units import format_size
 from .invocation import Invocation, json_option, print_json
 
 FORMAT_VERSION = 1

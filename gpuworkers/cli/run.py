@@ -12,9 +12,9 @@ import click
 
 from ..errors import ConfigError
 from ..frameworks.pinning import changed, job_environment
-from ..settings import MODEL_KEYS, check_table
-from ..slots.job import Job, job_slot
-from ..tether import Tether
+from ..processes.tether import Tether
+from ..settings.schema import MODEL_KEYS, check_table
+from ..slots.job import JobSlot, job_slot
 from .invocation import Invocation
 
 _FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -56,14 +56,14 @@ def command(
     sys.exit(status if status >= 0 else 128 - status)
 
 
-def _run(program: Sequence[str], job: Job) -> int:
+def _run(program: Sequence[str], job: JobSlot) -> int:
     # In a terminal's foreground the program stays in this group: it can read, and hears Ctrl-C by itself.
     interactive = _in_foreground()
-    environment = changed(os.environ, job_environment(job.slot, job.tenancy.cards))
+    environment = changed(os.environ, job_environment(job.slot, job.booking.cards))
     tether = Tether()
     try:
         process = tether.spawn(list(program), environment, own_session=not interactive)
-        job.tenancy.loaded(process.pid)
+        job.booking.loaded(process.pid)
         for number in _FORWARDED + _FROM_THE_TERMINAL:
             heard = interactive and number in _FROM_THE_TERMINAL
             signal.signal(

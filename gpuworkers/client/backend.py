@@ -9,12 +9,12 @@ from typing import Any
 from celery import states
 from celery.backends.redis import RedisBackend
 
-from ..broker.connection import patiently
+from ..broker.outage import through_outage
 from ..broker.payloads import FOREVER_SECONDS, IN_REDIS
 from ..broker.results import bound_waits
-from ..envelope import Packer, brief
 from ..errors import PayloadError
 from ..runtime import Runtime
+from ..values.envelope import Packer, brief
 from .sender import sending_to_gpu
 
 RECHECK_SECONDS = 1.0
@@ -93,7 +93,7 @@ class BackendAdapter:
 
     def _enduring(self, step: Callable[[], Any]) -> Any:
         """In a worker, an outage here would fail a task that has succeeded."""
-        return patiently(step) if self._runtime.in_worker else step()
+        return through_outage(step) if self._runtime.in_worker else step()
 
     def _wait_for_pending(
         self, result: Any, on_interval: Callable[[], None] | None = None, **options: Any

@@ -10,16 +10,17 @@ from typing import Any, TypeVar
 
 from kombu.utils import json
 
-from ..broker.connection import OUTAGES, REDIS_ERRORS, RETRY_SECONDS, explained
+from ..broker.connection import REDIS_ERRORS, explained
 from ..broker.keys import BULK_PRIORITY, shared_queue
 from ..broker.messages import CHUNK_HEADER, SENT_HEADER, Chunk, Stored
+from ..broker.outage import OUTAGES, RETRY_SECONDS
 from ..broker.payloads import UNCLAIMED_SECONDS, Reference
 from ..broker.streams import FORMAT_VERSION, Reply, Stream
 from ..declarations import TaskSpec
-from ..envelope import brief
 from ..errors import PayloadError
 from ..runtime import Runtime
-from ..units import MiB
+from ..settings.units import MiB
+from ..values.envelope import brief
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from celery import exceptions
 from celery.backends.redis import RedisBackend
 from celery.result import AsyncResult, EagerResult
 
-from ..broker.connection import OUTAGES
 from ..broker.listener import Listener
+from ..broker.outage import OUTAGES
 
 R = TypeVar("R")
 

@@ -9,13 +9,14 @@ from typing import Any
 from celery.app.routes import Router as CeleryRouter
 from kombu.exceptions import OperationalError
 
-from ..broker.connection import REDIS_ERRORS, explanation, patiently
+from ..broker.connection import REDIS_ERRORS, explanation
 from ..broker.keys import is_routed_queue
 from ..broker.messages import PAYLOAD_HEADER, SENT_HEADER
+from ..broker.outage import through_outage
 from ..broker.payloads import GRACE_SECONDS, UNCLAIMED_SECONDS
-from ..envelope import Packer, brief, pack_inline
 from ..errors import BrokerError
 from ..runtime import Runtime
+from ..values.envelope import Packer, brief, pack_inline
 from .router import Router, queue_named
 
 _SIGNATURE_OPTIONS = ("chain", "chord", "link", "link_error")
@@ -63,7 +64,7 @@ class Sender:
         flag = sending_to_gpu.set(spec is not None)
         try:
             # A worker waits for Redis, since Celery would fail the chain whose next step it cannot send.
-            return patiently(send) if runtime.in_worker else send()
+            return through_outage(send) if runtime.in_worker else send()
         except REDIS_ERRORS as error:
             raise SendError(explanation(error, runtime.app.connection_for_write().as_uri())) from error
         finally:

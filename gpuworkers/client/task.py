@@ -16,9 +16,9 @@ from kombu.utils import json
 from ..broker.connection import REDIS_ERRORS
 from ..broker.keys import is_routed_queue
 from ..declarations import TaskSpec
-from ..envelope import Packer
 from ..errors import GpuWorkersError
 from ..runtime import Runtime, runtime_of
+from ..values.envelope import Packer
 from .imap import imap
 from .result import EagerGpuResult, GpuResult
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from celery import signals, states
 
-from ..broker.connection import patiently
 from ..broker.messages import PAYLOAD_HEADER
+from ..broker.outage import through_outage
 from ..broker.payloads import GRACE_SECONDS
 from ..broker.private import PrivateRedis
 from ..runtime import Runtime
@@ -57,7 +57,7 @@ def serve_ordinary_tasks(runtime: Runtime) -> None:
         # Not a signal, whose errors Celery would only log. The task is called with these very objects.
         def before_start(task: Any, task_id: str, args: Any, kwargs: dict[str, Any]) -> None:
             unpacker = runtime.payloads.unpacker()
-            opened_args, opened_kwargs = patiently(lambda: unpacker.unpack((args, kwargs)))
+            opened_args, opened_kwargs = through_outage(lambda: unpacker.unpack((args, kwargs)))
             if opened_args is not args:
                 args[:] = opened_args
             kwargs.update(opened_kwargs)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ..errors import ConfigError, DeviceError
 from ..scheduling.accounting import Card
-from ..settings import Settings
-from ..units import GiB
+from ..settings.schema import Settings
+from ..settings.units import GiB
 from . import visibility
 from .nvml import Device, Nvml
 

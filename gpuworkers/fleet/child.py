@@ -2,10 +2,10 @@
 
 import os
 import subprocess
-import threading
 from collections.abc import Callable
 
-from ..tether import Tether
+from ..processes.output import OutputRelay
+from ..processes.tether import Tether
 
 Log = Callable[[str, str], None]
 """Takes a label and one line."""
@@ -18,6 +18,7 @@ class Child:
         self.label = label
         self.last_error: str | None = None
         self.stopping = False
+        self._log = log
         self._tether = Tether()
         self._process = self._tether.spawn(
             command,
@@ -27,8 +28,7 @@ class Child:
             stderr=subprocess.STDOUT,
         )
         self.pid = self._process.pid
-        self._relay = threading.Thread(target=self._relay_output, args=(log,), daemon=True)
-        self._relay.start()
+        self._relay = OutputRelay(self._process.stdout, self._on_line)
 
     def poll(self) -> int | None:
         """Its exit status, once it and all that it started are gone."""
@@ -43,13 +43,10 @@ class Child:
     def kill(self) -> None:
         self._tether.cut()
         self._process.wait()
-        self._relay.join(1)
+        self._relay.finish()
 
-    def _relay_output(self, log: Log) -> None:
-        assert self._process.stdout is not None
-        with self._process.stdout as pipe:
-            for raw in pipe:
-                if line := raw.decode(errors="replace").rstrip():
-                    if line.startswith(_ERROR_PREFIX):
-                        self.last_error = line.removeprefix(_ERROR_PREFIX)
-                    log(self.label, line)
+    def _on_line(self, raw: bytes) -> None:
+        if line := raw.decode(errors="replace").rstrip():
+            if line.startswith(_ERROR_PREFIX):
+                self.last_error = line.removeprefix(_ERROR_PREFIX)
+            self._log(self.label, line)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ..scheduling.accounting import Account, Claim, no_room
 from ..scheduling.placement import Replica, arrange
-from ..settings import ModelSettings
+from ..settings.schema import ModelSettings
 
 
 @dataclass(frozen=True)

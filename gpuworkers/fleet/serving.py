@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ..errors import ConfigError, GpuWorkersError
-from ..home import state_folder
 from ..pool import GpuPool
 from ..runtime import runtime_of
+from ..settings.home import state_folder
 from .supervisor import Fleet, Supervisor
 
 FINISH_SECONDS = 3.0

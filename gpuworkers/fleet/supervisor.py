@@ -16,14 +16,14 @@ from ..broker.records import Holder, State
 from ..broker.registry import Registry
 from ..devices.inventory import Inventory
 from ..errors import DeviceError, GpuWorkersError, NoRoomError
-from ..pulse import Pulse
+from ..processes.heartbeat import HeartbeatFile
 from ..runtime import Runtime
 from ..scheduling.accounting import Account, no_room
-from ..settings import ModelSettings, Replicas
+from ..settings.schema import ModelSettings, Replicas
+from ..settings.units import format_size
 from ..slots.lease import Lease
-from ..units import format_size
 from .child import Child, Log
-from .crew import Crew
+from .group import WorkerGroup
 from .plan import Plan, make_plan
 
 TICK_SECONDS = 0.2
@@ -59,10 +59,10 @@ class Supervisor:
         self._models = [
             _unparkable(model) if fleet.solo else model for model in fleet.models if model.replicas.max
         ]
-        self._crews: dict[str, Crew] = {}
+        self._groups: dict[str, WorkerGroup] = {}
         self._flower: Child | None = None
         self._planned = 1
-        self._pulse = Pulse()
+        self._heartbeat = HeartbeatFile()
         self._lease = Lease(runtime, self._beat)
         self._turned = time.monotonic()
 
@@ -80,41 +80,43 @@ class Supervisor:
         finally:
             self._shut_down()
             self._lease.end()
-            self._pulse.stop()
+            self._heartbeat.stop()
 
     def _turn(self) -> None:
         self._turned = time.monotonic()
-        for crew in self._crews.values():
-            for record in crew.bury():
+        for group in self._groups.values():
+            for record in group.reap():
                 self._registry.expire(record.id)
         self._launch_the_unserved()
         self._observe()
-        if self.ready.is_set() or all(crew.registered for crew in self._crews.values()):
-            for name, replicas in self._ledger.replicas(list(self._crews)).items():
-                self._crews[name].adjust(replicas)
+        if self.ready.is_set() or all(group.registered for group in self._groups.values()):
+            for name, replicas in self._ledger.replicas(list(self._groups)).items():
+                self._groups[name].adjust(replicas)
         self._give_up_on_failures()
         if self._flower is not None and self._flower.poll() is not None:
             self._log("up", "Flower has exited, and the workers go on without it. Is its port taken?")
             self._flower = None
-        if not self.ready.is_set() and all(crew.settled for crew in self._crews.values()):
+        if not self.ready.is_set() and all(group.settled for group in self._groups.values()):
             self.ready.set()
             self._log("up", "The pool is ready.")
 
     def _observe(self) -> None:
         """Reads only this host's workers once it knows them, so that the cost does not grow with the pool."""
-        known = [m.record.id for crew in self._crews.values() for m in crew.members if m.record is not None]
+        known = [
+            m.record.id for group in self._groups.values() for m in group.members if m.record is not None
+        ]
         workers = self._registry.holders(known)
-        for name, crew in self._crews.items():
-            if not crew.registered:
+        for name, group in self._groups.items():
+            if not group.registered:
                 workers += self._registry.workers(name)
         here = {worker.pid: worker for worker in workers if worker.host == self._host}
-        for crew in self._crews.values():
-            crew.observe(here)
+        for group in self._groups.values():
+            group.observe(here)
 
     def _launch_the_unserved(self) -> None:
         models, active = [], Counter[str]()
         for model in self._models:
-            if model.name not in self._crews:
+            if model.name not in self._groups:
                 states = [w.state for w in self._registry.workers(model.name) if w.state != "draining"]
                 active[model.name] = sum(state != "parked" for state in states)
                 if not (states and self._fleet.filling_in):
@@ -145,8 +147,8 @@ class Supervisor:
             if fixed and model.replicas.elastic:  # Each card's worker starts even if it must start parked.
                 cards = [*self._inventory.select(model.gpus)] or cards
             if cards or not fixed:
-                self._crews[model.name] = Crew(model, self._start_worker, self._log, fixed=fixed)
-                self._crews[model.name].launch(cards)
+                self._groups[model.name] = WorkerGroup(model, self._start_worker, self._log, fixed=fixed)
+                self._groups[model.name].launch(cards)
             else:
                 self._models.remove(model)
 
@@ -174,13 +176,13 @@ class Supervisor:
 
     def _give_up_on_failures(self) -> None:
         """One model that fails later on is no reason to stop serving the others."""
-        failed = [crew for crew in self._crews.values() if crew.failure]
-        if failed and (not self.ready.is_set() or self._fleet.filling_in or len(failed) == len(self._crews)):
+        failed = [group for group in self._groups.values() if group.failure]
+        if failed and (not self.ready.is_set() or self._fleet.filling_in or len(failed) == len(self._groups)):
             raise GpuWorkersError(failed[0].failure)
-        for crew in failed:
-            if crew.model in self._models:
-                self._models.remove(crew.model)
-                self._log("up", f"No more workers are started for {crew.model.name}: {crew.failure}")
+        for group in failed:
+            if group.model in self._models:
+                self._models.remove(group.model)
+                self._log("up", f"No more workers are started for {group.model.name}: {group.failure}")
 
     def _start_worker(self, label: str, flags: list[str]) -> Child:
         fleet = self._fleet
@@ -194,7 +196,7 @@ class Supervisor:
         )
 
     def _shut_down(self) -> None:
-        children = [member.child for crew in self._crews.values() for member in crew.members]
+        children = [member.child for group in self._groups.values() for member in group.members]
         for child in children:
             child.stop()
         if self._flower is not None:
@@ -204,18 +206,18 @@ class Supervisor:
         for child in children:
             child.kill()
         with suppress(*REDIS_ERRORS):
-            for record in (record for crew in self._crews.values() for record in crew.bury()):
+            for record in (record for group in self._groups.values() for record in group.reap()):
                 self._registry.expire(record.id)
 
     def _beat(self) -> Holder:
         holder, stopping, served = self._describe(), self.stop.is_set(), self.ready.is_set()
         state: State = "draining" if stopping else "ready" if served else "loading"
-        self._pulse.beat(
+        self._heartbeat.beat(
             replace(holder, state=state),
             broker=self._lease.reachable,
             stalled_for=0.0 if stopping else time.monotonic() - self._turned,
             served=served,
-            models=[name for name, crew in self._crews.copy().items() if not crew.failure],
+            models=[name for name, group in self._groups.copy().items() if not group.failure],
         )
         return holder
 

@@ -6,8 +6,8 @@ import os
 import sys
 from pathlib import Path
 
+from ..settings.units import MiB
 from ..slot import Slot
-from ..units import MiB
 from .base import Framework, not_on_card
 
 _BINDING_ALLOCATOR: dict[str, str | None] = {"TF_GPU_ALLOCATOR": None}  # cuda_malloc_async ignores the cap.

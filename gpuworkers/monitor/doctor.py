@@ -1,33 +1,19 @@
 """Checks that this host can run the pool. Whatever is wrong comes with its remedy."""
 
-import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
 
-from celery.backends.base import DisabledBackend
-
-from ..broker.connection import explained
-from ..broker.server import Server, describe_server
 from ..devices.inventory import Inventory
 from ..errors import GpuWorkersError
-from ..home import home, state_folder
-from ..pulse import PULSE_FOLDER
+from ..processes.heartbeat import HEARTBEAT_FOLDER
 from ..runtime import Runtime
 from ..scheduling.accounting import Account, Card, no_room
-from ..settings import ModelSettings
-from ..units import GiB, format_size
+from ..settings.home import home, state_folder
+from ..settings.schema import ModelSettings
+from ..settings.units import format_size
+from .broker_checks import check_broker, check_payloads
+from .finding import Finding
 from .trial import try_framework
-
-LITTLE_DISK_BYTES = GiB
-
-
-@dataclass(frozen=True)
-class Finding:
-    check: str
-    result: Literal["ok", "warning", "failed", "skipped"]
-    message: str
 
 
 def examine(runtime: Runtime) -> Iterator[Finding]:
@@ -44,8 +30,8 @@ def examine(runtime: Runtime) -> Iterator[Finding]:
         yield from _devices(runtime, inventory, cards)
         yield from (_model(runtime, inventory, cards, model) for model in models)
     yield _state_folder()
-    yield from _broker(runtime)
-    yield _payloads(runtime)
+    yield from check_broker(runtime)
+    yield check_payloads(runtime)
 
 
 def _devices(runtime: Runtime, inventory: Inventory, cards: Sequence[Card]) -> Iterator[Finding]:
@@ -90,63 +76,7 @@ def _model(runtime: Runtime, inventory: Inventory, granted: Sequence[Card], mode
 
 def _state_folder() -> Finding:
     try:
-        state_folder(PULSE_FOLDER)
+        state_folder(HEARTBEAT_FOLDER)
     except GpuWorkersError as error:
         return Finding("state folder", "failed", str(error))
     return Finding("state folder", "ok", str(home()))
-
-
-def _broker(runtime: Runtime) -> Iterator[Finding]:
-    try:
-        broker = runtime.connect()
-        with explained(broker.address):
-            broker.now()
-            server = describe_server(broker)
-        server.require_recent()
-    except GpuWorkersError as error:
-        yield Finding("broker", "failed", str(error))
-        return
-    if server.version is None:
-        message = "does not answer INFO. Ask its owner for Redis 6.2+, `appendonly yes` and `noeviction`."
-        yield Finding("broker", "warning", f"{broker.address} {message}")
-    else:
-        yield Finding("broker", "ok", f"Redis {server.version} at {broker.address}.")
-        yield _persistence(server)
-        yield _eviction(server)
-    if isinstance(runtime.app.backend, DisabledBackend):
-        message = "The app has no result backend, so `get` and `acall` fail. Set CELERY_RESULT_BACKEND."
-        yield Finding("results", "warning", message)
-
-
-def _persistence(server: Server) -> Finding:
-    if server.append_only:
-        return Finding("persistence", "ok", "The append-only file is on.")
-    message = "A restart of Redis loses the tasks sent since its last snapshot. Set `appendonly yes`."
-    return Finding("persistence", "warning", message)
-
-
-def _eviction(server: Server) -> Finding:
-    if server.eviction_warning is None:
-        return Finding("eviction", "ok", "Redis evicts nothing.")
-    # The policy has no effect until there is a limit.
-    return Finding("eviction", "failed" if server.memory_limit else "warning", server.eviction_warning)
-
-
-def _payloads(runtime: Runtime) -> Finding:
-    try:
-        folder = runtime.payloads.folder
-        if folder is None:
-            return Finding("payloads", "ok", "No `payload_dir`, so large values pass through Redis.")
-        runtime.payloads.check()
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-            file.write(b".")
-        free = shutil.disk_usage(folder).free
-    except GpuWorkersError as error:
-        return Finding("payloads", "failed", str(error))
-    except OSError as error:
-        message = f"Cannot write in {folder}: {error.strerror}. Mend that, or change `payload_dir`."
-        return Finding("payloads", "failed", message)
-    message = f"{folder} is writable, with {format_size(free)} free."
-    if free < LITTLE_DISK_BYTES:
-        return Finding("payloads", "warning", f"{message} Make room there, or change `payload_dir`.")
-    return Finding("payloads", "ok", message)

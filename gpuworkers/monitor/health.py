@@ -1,9 +1,9 @@
-"""What a host's pulses say to a start-up, readiness or liveness probe. It must stay quick to import."""
+"""What heartbeat files say to a start-up, readiness or liveness probe. It must stay quick to import."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..pulse import Beat
+from ..processes.heartbeat import Heartbeat
 
 QUESTIONS = ("startup", "ready", "live")
 
@@ -29,12 +29,12 @@ class Limits:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    beat: Beat
+    beat: Heartbeat
     condition: str
     detail: str
 
 
-def diagnose(beat: Beat, now: float, limits: Limits) -> Diagnosis:
+def diagnose(beat: Heartbeat, now: float, limits: Limits) -> Diagnosis:
     silent_for = now - beat.time + beat.stalled_for
     if silent_for > limits.silence:
         return Diagnosis(beat, "stuck", f"It has not responded for {silent_for:.0f} s. Restart it.")

@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ..units import format_size
+from ..settings.units import format_size
 from .status import Status
 
 BAR_WIDTH = 40

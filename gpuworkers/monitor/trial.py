@@ -12,8 +12,8 @@ from ..errors import DeviceError, GpuWorkersError
 from ..frameworks import ADAPTERS
 from ..frameworks.pinning import changed, model_environment
 from ..scheduling.accounting import Card
+from ..settings.units import MiB
 from ..slot import Slot
-from ..units import MiB
 
 TRIAL_BYTES = 128 * MiB
 TRIAL_SECONDS = 180

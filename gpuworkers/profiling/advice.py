@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 
-from ..units import MiB
+from ..settings.units import MiB
 
 WORTHWHILE_GAIN = 1.05
 NEAR_BEST = 0.9

@@ -14,11 +14,11 @@ from typing import Any
 from ..declarations import TaskSpec
 from ..errors import GpuWorkersError
 from ..frameworks.base import is_out_of_memory
+from ..model.loading import adapter_for
+from ..model.main import boot_model
+from ..model.protocol import Boot
 from ..runtime import Runtime
 from ..slot import Slot
-from ..worker.child import boot_model
-from ..worker.loading import adapter_for
-from ..worker.protocol import Boot
 from .findings import Failure, Point, Workload
 
 LEAST_TIMED_CALLS = 2

@@ -12,10 +12,10 @@ from ..devices.inventory import Inventory
 from ..errors import GpuWorkersError
 from ..runtime import Runtime
 from ..scheduling.accounting import Account
-from ..settings import ModelSettings
+from ..settings.schema import ModelSettings
+from ..settings.units import MiB, format_size
 from ..slot import Slot
 from ..slots.job import job_slot
-from ..units import MiB, format_size
 from . import advice
 from .findings import Point, Profile, Proof, Recommendation, Workload
 from .trial import Trial, TrialError, loaded

@@ -16,13 +16,13 @@ from typing import IO, Any
 from ..devices.inventory import Inventory
 from ..errors import GpuWorkersError
 from ..frameworks.pinning import changed, model_environment
+from ..model.origin import origin_of
+from ..model.protocol import Boot
+from ..processes.output import LAST_LINES, describe_exit
+from ..processes.tether import Tether
 from ..runtime import Runtime
 from ..slot import Slot
 from ..slots.usage import Usage
-from ..tether import Tether
-from ..worker.origin import origin_of
-from ..worker.process import LAST_LINES, describe_exit
-from ..worker.protocol import Boot
 from .findings import Failure, Point, Workload
 
 SAMPLE_SECONDS = 0.05

@@ -9,7 +9,7 @@ from pathlib import Path
 import tomlkit
 
 from ..errors import ConfigError
-from ..units import GiB, MiB
+from ..settings.units import GiB, MiB
 from .findings import Recommendation
 
 _MARKS = {

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..units import format_size
+from ..settings.units import format_size
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..settings import Replicas
+from ..settings.schema import Replicas
 
 MIN_HORIZON_SECONDS = 2.0
 MIN_IDLE_SECONDS = 20.0

@@ -15,16 +15,16 @@ from ..devices.inventory import Inventory
 from ..errors import NoRoomError
 from ..runtime import Runtime
 from ..slot import Slot
+from .booking import POLL_SECONDS, Answer, Booking, SlotRequest
 from .lease import Lease, Renewal
-from .tenancy import POLL_SECONDS, Answer, Tenancy, Want
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Job:
+class JobSlot:
     slot: Slot
-    tenancy: Tenancy
+    booking: Booking
 
 
 @contextmanager
@@ -37,10 +37,12 @@ def job_slot(
     count: int = 1,
     gpus: Sequence[str] = (),
     wait: bool = True,
-) -> Iterator[Job]:
+) -> Iterator[JobSlot]:
     """Hold a slot on each of `count` cards for the length of the block."""
     inventory = Inventory(runtime.settings)
-    want = Want(name=name, memory=memory, overhead=overhead, cards=inventory.select(gpus), count=count)
+    request = SlotRequest(
+        name=name, memory=memory, overhead=overhead, cards=inventory.select(gpus), count=count
+    )
     warned = False
 
     def describe() -> Holder:
@@ -49,54 +51,54 @@ def job_slot(
             name=name,
             host=socket.gethostname(),
             pid=os.getpid(),
-            cards=tenancy.readings(),
+            cards=booking.readings(),
             headroom=runtime.settings.headroom,
             memory_limit=memory,
-            waiting_for=tenancy.refusal,
+            waiting_for=booking.refusal,
         )
 
     def on_renewal(renewal: Renewal) -> None:
         nonlocal warned
         with suppress(*REDIS_ERRORS):
             # Hours of training are not ended for this. Its use still counts, as another program's.
-            if not tenancy.upkeep() and not warned:
+            if not booking.upkeep() and not warned:
                 logger.warning("%s lost its slot while cut off from Redis, and runs on without one.", name)
                 warned = True
 
     lease = Lease(runtime, describe, on_renewal)
-    tenancy = Tenancy(runtime, inventory, lease.id, want)
+    booking = Booking(runtime, inventory, lease.id, request)
     lease.start()
     try:
         with explained(runtime.connect().address):
-            _take(tenancy, wait)
+            _take(booking, wait)
         if inventory.why_cpu:
             logger.warning("%s runs on the CPU: %s.", name, inventory.why_cpu)
         # One fraction serves all its cards, so it is the one that keeps the largest within the cap.
-        largest = max((card.total for card in tenancy.cards), default=0)
+        largest = max((card.total for card in booking.cards), default=0)
         slot = Slot(
             name=name,
-            gpu=tenancy.cards[0].uuid if tenancy.cards else None,
+            gpu=booking.cards[0].uuid if booking.cards else None,
             memory_limit=memory,
             memory_fraction=memory / largest if largest else None,
             threads=thread_share(1),
         )
-        yield Job(slot, tenancy)
+        yield JobSlot(slot, booking)
     finally:
         lease.end()
 
 
-def _take(tenancy: Tenancy, wait: bool) -> None:
-    tenancy.require_possible()
+def _take(booking: Booking, wait: bool) -> None:
+    booking.require_possible()
     if not wait:
-        if tenancy.take_now() is not Answer.GRANTED:
-            raise NoRoomError(tenancy.refusal)
+        if booking.take_now() is not Answer.GRANTED:
+            raise NoRoomError(booking.refusal)
         return
     told = False
     while True:
         with suppress(*REDIS_ERRORS):
-            if tenancy.ask(wait=True) is Answer.GRANTED:
+            if booking.ask(wait=True) is Answer.GRANTED:
                 return
-        if tenancy.refusal and not told:
-            logger.warning("Waiting for room. %s", tenancy.refusal)
+        if booking.refusal and not told:
+            logger.warning("Waiting for room. %s", booking.refusal)
             told = True
         time.sleep(POLL_SECONDS)

@@ -22,7 +22,7 @@ def reserve(
     bound = _pinned_to if _pinned_to and cuda_has_started() else []
     with job_slot(runtime, name, memory, overhead, gpus=bound, wait=wait) as job:
         slot = replace(job.slot, framework=framework)
-        changes = job_environment(slot, job.tenancy.cards)
+        changes = job_environment(slot, job.booking.cards)
         before = {variable: os.environ.get(variable) for variable in changes}
         if bound:
             set_environment(changes)
@@ -32,7 +32,7 @@ def reserve(
             if slot.gpu is not None:
                 _pinned_to[:] = [slot.gpu]
                 ADAPTERS[framework].cap(slot)
-            job.tenancy.loaded(os.getpid())
+            job.booking.loaded(os.getpid())
             yield slot
         finally:
             if slot.gpu is not None:

@@ -1,1 +1,1 @@
-"""What runs in a GPU worker, and in its model process."""
+"""What runs in the Celery worker: the state machine, its engine, and their I/O."""

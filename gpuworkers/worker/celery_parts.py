@@ -7,7 +7,7 @@ from celery.concurrency.base import BasePool
 from celery.worker.consumer import Consumer
 from celery.worker.state import maybe_shutdown
 
-from ..units import format_size
+from ..settings.units import format_size
 from .engine import Engine
 from .residency import Phase
 

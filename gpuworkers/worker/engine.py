@@ -13,16 +13,17 @@ from typing import Any
 
 from celery.worker import state as celery_state
 
-from ..broker.connection import REDIS_ERRORS, RETRY_SECONDS, explained
+from ..broker.connection import REDIS_ERRORS, explained
 from ..broker.inbox import Inbox
+from ..broker.outage import RETRY_SECONDS
 from ..broker.records import Holder
 from ..broker.registry import Registry
 from ..devices.inventory import Inventory
 from ..errors import GpuWorkersError, NoRoomError
-from ..pulse import Pulse
+from ..processes.heartbeat import HeartbeatFile
 from ..runtime import Runtime
+from ..slots.booking import Answer, Booking, SlotRequest
 from ..slots.lease import Lease
-from ..slots.tenancy import Answer, Tenancy, Want
 from .events import Events
 from .fetcher import Fetcher
 from .intake import Intake
@@ -54,7 +55,7 @@ class Engine:
         self._registry = Registry(self._broker)
         self._announced = self._crashed = False
         self._redis_again_at = 0.0
-        self._pulse = Pulse()
+        self._heartbeat = HeartbeatFile()
         self._thread = threading.Thread(target=self._run, name="gpuworkers-engine", daemon=True)
 
         runtime.payloads.check()
@@ -64,7 +65,7 @@ class Engine:
         self._lease = Lease(
             runtime, self._beat, lambda renewal: self._recovery.on_renewal(renewal), lease_seconds
         )
-        want = Want(
+        request = SlotRequest(
             name=model.name,
             model=model.name,
             memory=model.memory,
@@ -73,7 +74,7 @@ class Engine:
             prefer=options.planned,
             most_replicas=model.replicas.max if options.standby else None,
         )
-        self._tenancy = Tenancy(runtime, inventory, self._lease.id, want)
+        self._booking = Booking(runtime, inventory, self._lease.id, request)
         inbox = Inbox(self._broker, self._lease.id, model.name, options.queues)
         self._events = Events(runtime.app, worker.hostname, self.loop, self._events_wanted)
         self.settlement = Settlement(runtime, inbox, self.loop, model.name, worker.hostname)
@@ -82,13 +83,13 @@ class Engine:
         self.pipeline = Pipeline(
             runtime, model.name, self.loop, self._fetcher, self.settlement, solo=options.solo
         )
-        waker = Waker(self._broker, self._tenancy, model, options.queues, standby=options.standby)
+        waker = Waker(self._broker, self._booking, model, options.queues, standby=options.standby)
         self._launcher = Launcher(runtime, worker, options, self.loop, inventory, inbox)
         self.residency = Residency(
             options,
             worker.hostname,
             self.loop,
-            self._tenancy,
+            self._booking,
             self.pipeline,
             waker,
             self._launcher,
@@ -97,7 +98,7 @@ class Engine:
         self._recovery = Recovery(
             runtime,
             self.loop,
-            self._tenancy,
+            self._booking,
             inbox,
             self._fetcher,
             self.settlement,
@@ -109,19 +110,19 @@ class Engine:
         self._lease.start()
 
     def reserve(self) -> None:
-        options, tenancy = self.options, self._tenancy
+        options, booking = self.options, self._booking
         with explained(self._broker.address):
-            tenancy.require_possible()
+            booking.require_possible()
             if options.standby:
                 if options.planned:
-                    tenancy.take_now(at_most=options.model.replicas.start)
+                    booking.take_now(at_most=options.model.replicas.start)
             elif self.residency.parkable:
-                while tenancy.ask(wait=False) is Answer.NOT_YET:
+                while booking.ask(wait=False) is Answer.NOT_YET:
                     time.sleep(RETRY_SECONDS)
-            elif tenancy.take_now() is not Answer.GRANTED:
-                raise NoRoomError(tenancy.refusal)
+            elif booking.take_now() is not Answer.GRANTED:
+                raise NoRoomError(booking.refusal)
             self._registry.leave_note(options.model.name, None)
-        tenancy.refusal = None
+        booking.refusal = None
         self.residency.begin()
 
     def start(self) -> None:
@@ -141,13 +142,13 @@ class Engine:
                 note = f"Its last worker, on {socket.gethostname()}, stopped: {error}"
                 self._registry.leave_note(self.options.model.name, note)
         self._lease.end(lost=self._crashed)
-        self._pulse.stop()
+        self._heartbeat.stop()
 
     def describe(self) -> Holder:
         """Safe to call from any thread."""
         now, model, pipeline, residency = time.monotonic(), self.options.model, self.pipeline, self.residency
         slot, host, running = self._launcher.slot, residency.host, pipeline.running
-        cards = self._tenancy.readings()
+        cards = self._booking.readings()
         busy_for = now - running.started if running else 0.0
         return Holder(
             kind="worker",
@@ -158,7 +159,7 @@ class Engine:
             headroom=self._runtime.settings.headroom,
             memory_limit=model.memory,
             memory_fraction=model.memory / cards[0].total if cards else None,
-            waiting_for=self._tenancy.refusal,
+            waiting_for=self._booking.refusal,
             model=model.name,
             state=residency.state,
             framework=model.framework,
@@ -250,7 +251,7 @@ class Engine:
     def _beat(self) -> Holder:
         holder = self.describe()
         stalled_for = time.monotonic() - self.loop.turned if self._thread.is_alive() else 0.0
-        self._pulse.beat(
+        self._heartbeat.beat(
             holder, broker=self._lease.reachable, stalled_for=stalled_for, served=self._announced
         )
         return holder

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from .protocol import Order, Report
+from ..model.protocol import Order, Report
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,16 @@ from ..broker.keys import card_queue
 from ..broker.registry import Registry
 from ..devices.cpu import thread_share
 from ..devices.inventory import Inventory
+from ..model.origin import origin_of
+from ..model.protocol import Boot
 from ..runtime import Runtime
 from ..scheduling.accounting import Card
+from ..settings.units import format_size
 from ..slot import Slot
-from ..units import format_size
 from .host import Host, Listener
 from .loop import Loop
 from .options import Options
-from .origin import origin_of
 from .process import ModelProcess
-from .protocol import Boot
 from .solo import SoloHost
 
 logger = logging.getLogger(__name__)

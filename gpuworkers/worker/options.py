@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..settings import ModelSettings
+from ..settings.schema import ModelSettings
 
 
 @dataclass(frozen=True, kw_only=True)

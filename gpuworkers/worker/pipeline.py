@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from ..model.protocol import Finished, Order, Ran, Started
 from ..runtime import Runtime
 from ..scheduling.batching import HOLD_SECONDS, fetch_size, next_batch, reach_ahead_at
 from ..scheduling.blame import Cause
@@ -15,7 +16,6 @@ from .host import Exited, Host
 from .job import Job
 from .loop import Loop
 from .meter import Meter
-from .protocol import Finished, Order, Ran, Started
 from .settlement import Settlement
 
 TERMINATE_GRACE_SECONDS = 1.0

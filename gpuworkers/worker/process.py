@@ -12,11 +12,11 @@ from collections import deque
 from collections.abc import Sequence
 
 from ..frameworks.pinning import changed, model_environment
+from ..model.protocol import TOKEN, Boot, Drop, Order, frame, unframe
+from ..processes.tether import Tether
 from ..scheduling.accounting import Card
-from ..tether import Tether
 from .host import Exited, Listener
 from .loop import Loop
-from .protocol import TOKEN, Boot, Drop, Order, frame, unframe
 
 LAST_LINES = 20
 LONGEST_LINE = 400
@@ -36,7 +36,7 @@ class ModelProcess:
         with theirs:
             descriptors = (theirs.fileno(), self._token_out.fileno())
             self._process = self._tether.spawn(
-                [sys.executable, "-P", "-u", "-m", "gpuworkers.worker.child", *map(str, descriptors)],
+                [sys.executable, "-P", "-u", "-m", "gpuworkers.model.main", *map(str, descriptors)],
                 changed(os.environ, model_environment(boot.slot, cards)),
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,

@@ -10,8 +10,8 @@ from functools import partial
 from ..broker.connection import REDIS_ERRORS
 from ..broker.inbox import Inbox
 from ..runtime import Runtime
+from ..slots.booking import Booking
 from ..slots.lease import Renewal
-from ..slots.tenancy import Tenancy
 from .fetcher import Fetcher
 from .loop import Loop
 from .pipeline import Pipeline
@@ -27,7 +27,7 @@ SWEEP_SECONDS = 10.0
 class Recovery:
     _runtime: Runtime
     _loop: Loop
-    _tenancy: Tenancy
+    _booking: Booking
     _inbox: Inbox
     _fetcher: Fetcher
     _settlement: Settlement
@@ -43,7 +43,7 @@ class Recovery:
             self._loop.post(self._residency.asked_to_leave)
         with suppress(*REDIS_ERRORS):
             # A slot on the CPU has no entry in the ledger whose absence would show a lapse.
-            if not (self._tenancy.upkeep() if renewal.standing == "held" else self._tenancy.retake()):
+            if not (self._booking.upkeep() if renewal.standing == "held" else self._booking.retake()):
                 self._loop.post(self._residency.lose_slot)
         if time.monotonic() - self._swept >= SWEEP_SECONDS:
             self._swept = time.monotonic()

@@ -8,16 +8,16 @@ from enum import Enum
 
 from ..broker.records import State
 from ..errors import ConfigError, GpuWorkersError, LoadError, NoRoomError
+from ..model.protocol import Broken, Finished, Loaded, LoadFailed, Ran, Report, Started
 from ..scheduling.admission import MIN_STAY_SECONDS
 from ..scheduling.blame import CRASH_LIMIT, Cause, restart_delay
 from ..scheduling.scaling import idle_limit
-from ..slots.tenancy import Tenancy
+from ..slots.booking import Booking
 from .host import Exited, Host
 from .launcher import Launcher
 from .loop import Loop
 from .options import Options
 from .pipeline import Pipeline
-from .protocol import Broken, Finished, Loaded, LoadFailed, Ran, Report, Started
 from .waking import Waker
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Residency:
         options: Options,
         hostname: str,
         loop: Loop,
-        tenancy: Tenancy,
+        booking: Booking,
         pipeline: Pipeline,
         waker: Waker,
         launcher: Launcher,
@@ -71,7 +71,7 @@ class Residency:
         self._model = model
         self._hostname = hostname
         self._loop = loop
-        self._tenancy = tenancy
+        self._booking = booking
         self._pipeline = pipeline
         self._waker = waker
         self._launcher = launcher
@@ -94,7 +94,7 @@ class Residency:
 
     def begin(self) -> None:
         """After the first try for a slot. Until then the worker shows as loading."""
-        if not self._tenancy.granted:
+        if not self._booking.granted:
             self._enter(Phase.PARKED)
 
     def enforce(self) -> None:
@@ -120,14 +120,14 @@ class Residency:
         if self.phase is Phase.READY and self.parkable:
             self._consider_parking()
         if self.phase is Phase.VACATING:
-            self._tenancy.release()
+            self._booking.release()
             self._launcher.vacate()
             self._then = Phase.PENDING
             self._enter(Phase.PARKED)
         if self.phase is Phase.PARKED and self._loop.due(self._waker.look_at) and self._waker.try_to_wake():
             self._enter(Phase.PENDING)
         if self.phase is Phase.PENDING and self._loop.due(self._not_before):
-            self.host = self._launcher.launch(self._tenancy.cards, self._on_report)
+            self.host = self._launcher.launch(self._booking.cards, self._on_report)
             self._enter(Phase.LOADING)
 
     def asked_to_leave(self) -> None:
@@ -167,7 +167,7 @@ class Residency:
         assert phase in _NEXT[self.phase], f"{self.phase} cannot lead to {phase}"
         self.phase, self._entered = phase, time.monotonic()
         if phase is Phase.ENDING:
-            self._tenancy.emptied()
+            self._booking.emptied()
         self._loop.again()
         self._on_change()
 
@@ -176,7 +176,7 @@ class Residency:
         parks_at = pipeline.idle_since + idle_limit(model.idle_timeout, self.load_seconds)
         if self._asked or (pipeline.empty and self._loop.due(max(parks_at, self._not_before))):
             why, self._asked = "another model needs the room" if self._asked else "it is idle", False
-            if self._tenancy.step_down(model.replicas.min):
+            if self._booking.step_down(model.replicas.min):
                 logger.info("Parking %s, since %s.", model.name, why)
                 self.leave(Phase.VACATING)
             self._not_before = time.monotonic() + (MIN_STAY_SECONDS if self.phase is Phase.READY else 0)
@@ -190,7 +190,7 @@ class Residency:
                 pipeline.on_ran(report)
             case Finished():
                 pipeline.on_finished(report)
-                self._tenancy.in_framework, self._failures = report.held, 0
+                self._booking.in_framework, self._failures = report.held, 0
             case Loaded() if self.phase is Phase.LOADING:
                 self._on_loaded(report)
             case LoadFailed():
@@ -207,8 +207,8 @@ class Residency:
         assert self.host is not None
         self.loaded_at = time.monotonic()
         self.load_seconds, self._killed_loads = self.loaded_at - self._entered, 0
-        self._tenancy.loaded(self.host.pid)
-        self._tenancy.in_framework = report.held
+        self._booking.loaded(self.host.pid)
+        self._booking.in_framework = report.held
         self._pipeline.meter.loads += 1
         self._pipeline.open(self.host, math.inf if self._solo else self._model.max_tasks or math.inf)
         self._enter(Phase.READY)
@@ -216,7 +216,7 @@ class Residency:
     def _on_exit(self, exited: Exited) -> None:
         name = self._model.name
         self.host = None
-        self._tenancy.emptied()
+        self._booking.emptied()
         cause = self._pipeline.on_exit(exited, self._hostname)
         if self.phase is Phase.LOADING:
             self._killed_loads += 1

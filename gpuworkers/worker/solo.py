@@ -7,15 +7,15 @@ from functools import partial
 from typing import Any
 
 from ..frameworks.pinning import model_environment, pin_this_process
+from ..model.executor import Executor
+from ..model.loading import adapter_for, load_failure, load_model
+from ..model.protocol import Broken, Loaded, Order, Report
+from ..processes.tether import Tether
 from ..runtime import Runtime
 from ..scheduling.accounting import Card
 from ..slot import Slot
-from ..tether import Tether
-from .executor import Executor
 from .host import Exited, Listener
-from .loading import adapter_for, load_failure, load_model
 from .loop import Loop
-from .protocol import Broken, Loaded, Order, Report
 
 _TOO_LATE = "Move what uses the GPU out of the app's imports and into the startup hook, or drop --pool=solo."
 

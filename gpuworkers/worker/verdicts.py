@@ -11,10 +11,10 @@ from celery.worker import state
 from ..broker.inbox import Return
 from ..broker.messages import History
 from ..errors import PayloadError, TaskCrashedError
+from ..model.protocol import Kind, Outcome
 from ..scheduling.blame import CRASH_LIMIT, Cause, Verdict, judge
 from .host import Exited
 from .job import Job
-from .protocol import Kind, Outcome
 from .settlement import UNSTORED_DELAY_SECONDS, Settlement
 
 MOST_EVENTS = 20

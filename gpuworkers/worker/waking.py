@@ -9,8 +9,8 @@ from statistics import fmean
 from ..broker.census import Census, take_census
 from ..broker.connection import Broker
 from ..scheduling.scaling import Demand, wanted_replicas
-from ..settings import ModelSettings
-from ..slots.tenancy import POLL_SECONDS, Answer, Tenancy
+from ..settings.schema import ModelSettings
+from ..slots.booking import POLL_SECONDS, Answer, Booking
 
 RELAXED_POLL_SECONDS = 0.5
 """While other replicas serve the model, nobody is waiting for this one in particular."""
@@ -22,7 +22,7 @@ class Waker:
     def __init__(
         self,
         broker: Broker,
-        tenancy: Tenancy,
+        booking: Booking,
         model: ModelSettings,
         queues: Sequence[str],
         *,
@@ -30,7 +30,7 @@ class Waker:
     ) -> None:
         self.look_at = 0.0
         self._broker = broker
-        self._tenancy = tenancy
+        self._booking = booking
         self._model = model
         self._queues = queues
         self._standby = standby
@@ -42,7 +42,7 @@ class Waker:
         bounds, now = self._model.replicas, time.monotonic()
         self.look_at = now + POLL_SECONDS
         if not self._standby and not bounds.elastic:
-            return self._tenancy.ask(wait=True) is Answer.GRANTED
+            return self._booking.ask(wait=True) is Answer.GRANTED
         census = take_census(self._broker, self._model.name, self._queues)
         extra = census.replicas >= max(1, bounds.min)
         if extra:
@@ -50,13 +50,13 @@ class Waker:
         limits = bounds if self._standby else replace(bounds, max=sys.maxsize)
         wanted = wanted_replicas(self._demand(census, now), limits)
         if wanted <= census.replicas:
-            if self._tenancy.in_line:
-                self._tenancy.release()
+            if self._booking.in_line:
+                self._booking.release()
             return False
-        if not self._tenancy.in_line:
+        if not self._booking.in_line:
             self._asking_since = now
         displace = census.workers <= census.replicas + 1 or now - self._asking_since >= DEFERENCE_SECONDS
-        if self._tenancy.ask(wait=True, at_most=wanted, extra=extra, displace=displace) is not Answer.GRANTED:
+        if self._booking.ask(wait=True, at_most=wanted, extra=extra, displace=displace) is not Answer.GRANTED:
             return False
         self._pressed_since = None
         return True

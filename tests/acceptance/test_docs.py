@@ -10,8 +10,8 @@ from PIL import Image
 
 import gpuworkers
 from gpuworkers.cli.main import COMMANDS
-from gpuworkers.config_file import load_settings
-from gpuworkers.settings import MODEL_KEYS, POOL_KEYS
+from gpuworkers.settings.config_file import load_settings
+from gpuworkers.settings.schema import MODEL_KEYS, POOL_KEYS
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.md")])

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from gpuworkers.devices.inventory import Inventory
-from gpuworkers.settings import Settings
+from gpuworkers.settings.schema import Settings
 from tests.gpu.on_card import APP, OnCard, require_cuda
 
 

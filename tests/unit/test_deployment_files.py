@@ -14,8 +14,8 @@ import pytest
 import yaml
 
 from gpuworkers.cli.main import cli
-from gpuworkers.config_file import load_settings
-from gpuworkers.settings import ModelSettings
+from gpuworkers.settings.config_file import load_settings
+from gpuworkers.settings.schema import ModelSettings
 
 ROOT = Path(__file__).parents[2]
 CONFIG = ROOT / "config"

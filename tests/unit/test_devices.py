@@ -4,7 +4,7 @@ from gpuworkers import ConfigError
 from gpuworkers.devices import inventory
 from gpuworkers.devices.nvml import Device, Nvml
 from gpuworkers.devices.visibility import entries, granted
-from gpuworkers.settings import Settings
+from gpuworkers.settings.schema import Settings
 
 # As a cgroup leaves them: the host's cards 2 and 5, the second cut into two slices.
 DEVICES = [

@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as arrays
 
 from gpuworkers import PayloadError
 from gpuworkers.broker.payloads import GRACE_SECONDS, Payloads
-from gpuworkers.envelope import Packer, Unpacker, brief, pack_inline
+from gpuworkers.values.envelope import Packer, Unpacker, brief, pack_inline
 
 
 def through_json(value):

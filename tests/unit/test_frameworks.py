@@ -8,7 +8,7 @@ import pytest
 
 from gpuworkers import Slot
 from gpuworkers.frameworks.base import is_out_of_memory
-from gpuworkers.units import GiB
+from gpuworkers.settings.units import GiB
 
 ON_A_CARD = "Slot(gpu='GPU-0', memory_limit=3 * 2**30, memory_fraction=0.25, threads=1)"
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from gpuworkers.profiling import advice
 from gpuworkers.profiling.findings import Recommendation
 from gpuworkers.profiling.writing import config_values, write_values
-from gpuworkers.units import GiB, MiB, parse_size
+from gpuworkers.settings.units import GiB, MiB, parse_size
 
 VALUES = {"memory": "2GiB", "batch": 16}
 

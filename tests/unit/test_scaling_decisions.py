@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuworkers.scheduling.scaling import Demand, idle_limit, most_lacking, wanted_replicas, wanted_workers
-from gpuworkers.settings import Replicas
+from gpuworkers.settings.schema import Replicas
 
 WIDE = Replicas(0, 100, start=0)
 

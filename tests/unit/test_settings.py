@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from gpuworkers import ConfigError
-from gpuworkers.config_file import load_settings
-from gpuworkers.settings import MODEL_KEYS, POOL_KEYS, Replicas, Settings, model_settings
-from gpuworkers.units import GiB, MiB, parse_duration, parse_size
+from gpuworkers.settings.config_file import load_settings
+from gpuworkers.settings.schema import MODEL_KEYS, POOL_KEYS, Replicas, Settings, model_settings
+from gpuworkers.settings.units import GiB, MiB, parse_duration, parse_size
 
 ANNOTATED = Path(__file__).parents[2] / "config" / "gpuworkers.toml"
 CLEAN = '[pool]\nheadroom = "1GiB"  # café\n\n[models.net]\nmemory = "3GiB"\nreplicas = {min = 0, max = 4}\n'

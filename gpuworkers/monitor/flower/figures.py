@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ...units import format_size
+from ...settings.units import format_size
 from ..status import Status
 
 __all__ = ["MISSING", "Segment", "duration", "format_size", "hue", "number", "place", "segments"]

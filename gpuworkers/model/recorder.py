@@ -12,14 +12,14 @@ from celery.app.task import Context
 from celery.exceptions import Ignore, Reject
 from kombu.utils import json
 
-from ..broker.connection import patiently
 from ..broker.messages import Chunk
+from ..broker.outage import through_outage
 from ..broker.results import ResultWriter
 from ..broker.streams import STREAM_SECONDS, Reply, describe_error, send_reply
 from ..client.task import Body, traced_call
-from ..envelope import Packer, brief
 from ..errors import PayloadError
 from ..runtime import Runtime
+from ..values.envelope import Packer, brief
 from .caller import Item
 from .protocol import Kind, Outcome
 
@@ -116,9 +116,9 @@ class Recorder:
         errors = {
             str(i): describe_error(item.error) for i, item in enumerate(items) if item.error is not None
         }
-        payload = patiently(lambda: runtime.payloads.store(packer, STREAM_SECONDS))
+        payload = through_outage(lambda: runtime.payloads.store(packer, STREAM_SECONDS))
         reply = Reply(chunk["first"], values, errors, seconds, payload)
-        patiently(lambda: send_reply(runtime.connect(), runtime.payloads, chunk["stream"], reply))
+        through_outage(lambda: send_reply(runtime.connect(), runtime.payloads, chunk["stream"], reply))
         text = f"<{len(items)} items, {len(errors)} failed>"
         return Outcome(Kind.SUCCEEDED, text, runtime=seconds, failed_items=len(errors))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .errors import ConfigError, suggest
+from ..errors import ConfigError, suggest
 from .units import MiB, parse_duration, parse_size
 
 FRAMEWORKS = ("tensorflow", "torch", "jax", "onnxruntime", "other")

@@ -14,8 +14,8 @@ from celery.exceptions import SoftTimeLimitExceeded, TaskPredicate
 from ..declarations import TaskSpec
 from ..errors import OutOfMemoryError
 from ..frameworks.base import is_out_of_memory
+from ..settings.units import format_size
 from ..slot import Slot
-from ..units import format_size
 from .loading import adapter_for
 
 logger = logging.getLogger(__name__)

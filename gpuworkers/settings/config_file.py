@@ -5,8 +5,8 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from .errors import ConfigError
-from .settings import DEVICE_KEYS, MODEL_KEYS, POOL_KEYS, Settings, as_table, check_table, whole_number
+from ..errors import ConfigError
+from .schema import DEVICE_KEYS, MODEL_KEYS, POOL_KEYS, Settings, as_table, check_table, whole_number
 
 FORMAT_VERSION = 1
 

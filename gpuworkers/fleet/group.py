@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..broker.records import Holder
+from ..processes.output import describe_exit
 from ..scheduling.blame import restart_delay
 from ..scheduling.scaling import wanted_workers
-from ..settings import ModelSettings
-from ..worker.process import describe_exit
+from ..settings.schema import ModelSettings
 from .child import Child, Log
 
 FAILED_STARTS_LIMIT = 3
@@ -30,10 +30,10 @@ class Member:
         return self.record is not None and self.record.state != "parked"
 
 
-class Crew:
+class WorkerGroup:
     """Its workers decide by themselves when to load and when to park. It only keeps one ready to wake.
 
-    A `fixed` crew has one worker a planned replica, and nothing else: that is "per-gpu" and --pool solo.
+    A `fixed` group has one worker a planned replica, and nothing else: that is "per-gpu" and --pool solo.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class Crew:
         self._start = start
         self._log = log
         self._fixed = fixed
-        self._owed: list[list[str]] = []
+        self._to_replace: list[list[str]] = []
         self._failed_starts = self._deaths = 0
         self._not_before = 0.0
 
@@ -64,7 +64,7 @@ class Crew:
 
     def launch(self, cards: Sequence[str | None]) -> None:
         for card in cards:
-            self._hire(
+            self._add_worker(
                 (["--gpu", card] if card else [])
                 if self._fixed
                 else ["--standby", "--planned", card or "cpu"]
@@ -79,13 +79,13 @@ class Crew:
                 if member.record.figures.items:
                     self._deaths = 0
 
-    def bury(self) -> list[Holder]:
+    def reap(self) -> list[Holder]:
         """Notice the workers that have exited, and return their last records."""
         gone = [(member, status) for member in self.members if (status := member.child.poll()) is not None]
         for member, status in gone:
             self.members.remove(member)
             if not member.child.stopping:
-                self._mourn(member, status)
+                self._on_unexpected_exit(member, status)
         return [member.record for member, _ in gone if member.record is not None]
 
     def adjust(self, replicas: int) -> None:
@@ -93,15 +93,15 @@ class Crew:
         now = time.monotonic()
         if self.failure or now < self._not_before:
             return
-        while self._owed:
-            self._hire(self._owed.pop())
+        while self._to_replace:
+            self._add_worker(self._to_replace.pop())
         staying = [member for member in self.members if not member.child.stopping]
         if self._fixed or not self.registered:
             return
         active = sum(member.active for member in staying)
         surplus = len(staying) - wanted_workers(self.model.replicas, active, max(0, replicas - active))
         for _ in range(-surplus):
-            self._hire(["--standby"])
+            self._add_worker(["--standby"])
         for member in reversed(staying):
             if surplus > 0 and not member.active:
                 surplus -= 1
@@ -111,12 +111,12 @@ class Crew:
             else:
                 member.surplus_since = None
 
-    def _hire(self, flags: list[str]) -> None:
+    def _add_worker(self, flags: list[str]) -> None:
         number = min(set(range(1, len(self.members) + 2)) - {member.number for member in self.members})
         child = self._start(f"{self.model.name}.{number}", [f"--model={self.model.name}", *flags])
         self.members.append(Member(child, flags, number))
 
-    def _mourn(self, member: Member, status: int) -> None:
+    def _on_unexpected_exit(self, member: Member, status: int) -> None:
         self._deaths += 1
         if status > 0 and not member.has_served:
             self._failed_starts += 1
@@ -127,4 +127,4 @@ class Crew:
         self._log("up", f"{member.child.label} {describe_exit(status)}. Replacing it.")
         self._not_before = time.monotonic() + restart_delay(self._deaths)
         if self._fixed:
-            self._owed.append(member.flags)
+            self._to_replace.append(member.flags)

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from .errors import ConfigError
+from ..errors import ConfigError
 
 
 def home() -> Path:

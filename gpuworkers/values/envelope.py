@@ -14,8 +14,8 @@ from typing import Any
 
 from kombu.utils import json
 
-from .errors import PayloadError
-from .units import KiB, MiB, format_size
+from ..errors import PayloadError
+from ..settings.units import KiB, MiB, format_size
 
 MARK = "__gpuworkers__"
 FORMAT_VERSION = 1

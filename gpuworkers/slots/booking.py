@@ -8,14 +8,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from ..broker.ledger import Books, Entry, Ledger
+from ..broker.ledger import Entry, Ledger, LedgerSnapshot
 from ..broker.registry import Registry
 from ..devices.inventory import Inventory
 from ..errors import DeviceError, NoRoomError
 from ..runtime import Runtime
 from ..scheduling.accounting import Account, Card, Claim, no_room, other_programs
 from ..scheduling.admission import Ticket, admit, evict
-from ..units import MiB, format_size
+from ..settings.units import MiB, format_size
 from .usage import SETTLE_SECONDS, Usage, is_running
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ REPORT_STEP_BYTES = 16 * MiB
 
 
 @dataclass(frozen=True, kw_only=True)
-class Want:
+class SlotRequest:
     name: str
     memory: int
     overhead: int
@@ -53,9 +53,9 @@ class Answer(Enum):
     """Redis was away, and those who held slots have first call on them."""
 
 
-class Tenancy:
-    def __init__(self, runtime: Runtime, inventory: Inventory, holder: str, want: Want) -> None:
-        self.want = want
+class Booking:
+    def __init__(self, runtime: Runtime, inventory: Inventory, holder: str, request: SlotRequest) -> None:
+        self.request = request
         self.cards: list[Card] = []
         self.granted = False
         self.refusal: str | None = None
@@ -80,10 +80,12 @@ class Tenancy:
 
     def require_possible(self) -> None:
         """Refuse at once what no amount of waiting would admit."""
-        want = self.want
-        accounts = self._accounts(self._ledger.claims(want.cards))
-        if accounts and sum(account.capacity >= want.size for account in accounts) < want.count:
-            raise NoRoomError(no_room(want.name, want.memory, want.overhead, accounts, want.count))
+        request = self.request
+        accounts = self._accounts(self._ledger.claims(request.cards))
+        if accounts and sum(account.capacity >= request.size for account in accounts) < request.count:
+            raise NoRoomError(
+                no_room(request.name, request.memory, request.overhead, accounts, request.count)
+            )
 
     def take_now(self, *, at_most: int | None = None) -> Answer:
         """Ask without joining the line, but wait for room that is only on its way back."""
@@ -104,37 +106,37 @@ class Tenancy:
 
         With `at_most`, the slot is taken only while the model has fewer replicas than that.
         """
-        want = self.want
+        request = self.request
         self._since = self._since or self._broker.now()
-        ticket = replace(self._ticket(want.cards), since=self._since, prefer=want.prefer, extra=extra)
+        ticket = replace(self._ticket(request.cards), since=self._since, prefer=request.prefer, extra=extra)
         answer = Answer.NOT_YET
         chosen: list[Account] = []
 
-        def decide(books: Books) -> Entry:
+        def decide(snapshot: LedgerSnapshot) -> Entry:
             nonlocal answer, chosen
             waiting = Entry(wait=ticket if wait else None)
-            if at_most is not None and books.replicas >= at_most:
+            if at_most is not None and snapshot.replicas >= at_most:
                 answer = Answer.NOT_NEEDED
                 return Entry()
-            if books.in_grace and (want.cards or at_most is not None):
+            if snapshot.in_grace and (request.cards or at_most is not None):
                 answer = Answer.NOT_YET
                 return waiting
-            accounts = self._accounts(books.claims)
-            chosen = admit(ticket, accounts, books.line, books.residents)
-            if chosen or not want.cards:
+            accounts = self._accounts(snapshot.claims)
+            chosen = admit(ticket, accounts, snapshot.line, snapshot.residents)
+            if chosen or not request.cards:
                 answer = Answer.GRANTED
                 return Entry(granted=True, claims={each.card.uuid: self._claim(each) for each in chosen})
             answer = Answer.NO_ROOM
             self._explain(accounts)
-            victims = evict(ticket, accounts, books.line, books.residents) if wait and displace else []
+            victims = evict(ticket, accounts, snapshot.line, snapshot.residents) if wait and displace else []
             if victims and (
-                at_most is None or self._ledger.may_displace(want.name, at_most - books.replicas)
+                at_most is None or self._ledger.may_displace(request.name, at_most - snapshot.replicas)
             ):
                 self._ledger.ask_to_leave(victims)
             return waiting
 
         with self._lock:
-            entry = self._ledger.reserve(self._holder, want.model, want.cards, decide)
+            entry = self._ledger.reserve(self._holder, request.model, request.cards, decide)
             if answer is Answer.GRANTED and not entry.granted:
                 return Answer.NOT_YET
             if entry.granted:
@@ -177,51 +179,53 @@ class Tenancy:
             return True
         refused = False
 
-        def decide(books: Books) -> Entry:
+        def decide(snapshot: LedgerSnapshot) -> Entry:
             nonlocal refused
-            refused = self.want.most_replicas is not None and books.replicas >= self.want.most_replicas
-            for account in self._accounts(books.claims):
+            refused = (
+                self.request.most_replicas is not None and snapshot.replicas >= self.request.most_replicas
+            )
+            for account in self._accounts(snapshot.claims):
                 with_mine = replace(account, claims=(*account.claims, self._claims[account.card.uuid]))
                 refused |= with_mine.free < 0
             # In the grace period everything is as it was, and nobody new can have taken the room.
-            refused &= not books.in_grace
+            refused &= not snapshot.in_grace
             return Entry() if refused else Entry(granted=True, claims=self._claims)
 
         with self._lock:
-            self._ledger.reserve(self._holder, self.want.model, list(self._claims), decide)
+            self._ledger.reserve(self._holder, self.request.model, list(self._claims), decide)
         return not refused
 
     def step_down(self, minimum: int) -> bool:
-        assert self.want.model is not None
-        return self._ledger.step_down(self._holder, self.want.model, minimum)
+        assert self.request.model is not None
+        return self._ledger.step_down(self._holder, self.request.model, minimum)
 
     def release(self) -> None:
         """Give up the slots, or the place in the line. Their processes must have exited."""
         with self._lock:
-            self._ledger.release(self._holder, self.want.model, self.want.cards)
+            self._ledger.release(self._holder, self.request.model, self.request.cards)
             self.granted, self.cards, self._claims = False, [], {}
             self._since = self.refusal = self._loaded = None
 
     def _ticket(self, cards: Sequence[str]) -> Ticket:
-        want = self.want
+        request = self.request
         return Ticket(
             holder=self._holder,
-            name=want.name,
-            size=want.size,
+            name=request.name,
+            size=request.size,
             cards=tuple(cards),
             since=0,
-            count=want.count,
-            job=want.model is None,
+            count=request.count,
+            job=request.model is None,
         )
 
     def _claim(self, account: Account) -> Claim:
-        want = self.want
+        request = self.request
         return Claim(
             holder=self._holder,
-            name=want.name,
-            size=want.size,
+            name=request.name,
+            size=request.size,
             others_before=account.others,
-            job=want.model is None,
+            job=request.model is None,
         )
 
     def _accounts(self, claims: dict[str, tuple[Claim, ...]]) -> list[Account]:
@@ -233,12 +237,12 @@ class Tenancy:
         ]
 
     def _explain(self, accounts: Sequence[Account]) -> None:
-        want = self.want
+        request = self.request
         self._neighbours = [claim.holder for account in accounts for claim in account.claims]
-        if sum(account.free >= want.size for account in accounts) >= want.count:
-            self.refusal = f"{want.name} is behind others in the line for a card. See `gpuworkers status`."
+        if sum(account.free >= request.size for account in accounts) >= request.count:
+            self.refusal = f"{request.name} is behind others in the line for a card. See `gpuworkers status`."
         else:
-            self.refusal = no_room(want.name, want.memory, want.overhead, accounts, want.count)
+            self.refusal = no_room(request.name, request.memory, request.overhead, accounts, request.count)
 
     def _watch_afresh(self) -> None:
         self._loaded = self.in_framework = None
@@ -254,7 +258,7 @@ class Tenancy:
         if held is None:
             if time.monotonic() - since < SETTLE_SECONDS:
                 return replace(claim, held=None)
-            held = usage.by_difference(card.used, claim, others, self.in_framework, self.want.overhead)
+            held = usage.by_difference(card.used, claim, others, self.in_framework, self.request.overhead)
         if claim.held is None or abs(held - claim.held) >= REPORT_STEP_BYTES:
             claim = replace(claim, held=held)
         if held > claim.size:

@@ -3,7 +3,7 @@
 import math
 import re
 
-from .errors import ConfigError
+from ..errors import ConfigError
 
 KiB, MiB, GiB = 2**10, 2**20, 2**30
 

@@ -10,8 +10,8 @@ from ..errors import GpuWorkersError, LoadError
 from ..frameworks import ADAPTERS
 from ..frameworks.base import Framework, is_out_of_memory
 from ..runtime import Runtime
+from ..settings.units import format_size
 from ..slot import Slot
-from ..units import format_size
 from .protocol import LoadFailed
 
 

@@ -15,8 +15,8 @@ from typing import Any
 
 from celery.exceptions import Ignore
 
-from ..broker.connection import patiently
 from ..broker.messages import CHUNK_HEADER
+from ..broker.outage import through_outage
 from ..declarations import TaskSpec
 from ..runtime import Runtime
 from ..slot import Slot
@@ -133,7 +133,7 @@ class Executor:
 
     def _open(self, work: Work, request: dict[str, Any]) -> list[Item]:
         unpack = self._runtime.payloads.unpacker().unpack
-        args, kwargs = patiently(lambda: unpack((request["args"], request["kwargs"])))
+        args, kwargs = through_outage(lambda: unpack((request["args"], request["kwargs"])))
         request["args"], request["kwargs"] = args, kwargs
         items = [Item(work.spec.row(row, kwargs)) for row in (args[0] if CHUNK_HEADER in request else [args])]
         work.shared = work.spec.shared(kwargs)

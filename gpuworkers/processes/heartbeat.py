@@ -15,17 +15,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-from .home import home, state_folder
+from ..settings.home import home, state_folder
 
 if TYPE_CHECKING:
-    from .broker.records import Holder
+    from ..broker.records import Holder
 
-PULSE_FOLDER = "pulses"
+HEARTBEAT_FOLDER = "pulses"
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Beat:
+class Heartbeat:
     kind: str
     name: str
     pid: int
@@ -43,15 +43,15 @@ class Beat:
     """By the monotonic clock, which all processes of a host share and nobody can set."""
 
 
-class Pulse:
+class HeartbeatFile:
     def __init__(self) -> None:
-        self._path = state_folder(PULSE_FOLDER) / f"{_prefix()}{os.urandom(8).hex()}.json"
+        self._path = state_folder(HEARTBEAT_FOLDER) / f"{_prefix()}{os.urandom(8).hex()}.json"
         self._lock: IO[str] | None = None
 
     def beat(
         self, holder: "Holder", *, broker: bool, stalled_for: float, served: bool, models: Sequence[str] = ()
     ) -> None:
-        beat = Beat(
+        beat = Heartbeat(
             kind=holder.kind,
             name=holder.name,
             pid=holder.pid,
@@ -84,12 +84,12 @@ class Pulse:
                 _remove(path)
 
 
-def read_beats() -> list[Beat]:
+def read_heartbeats() -> list[Heartbeat]:
     """The last beat of each live process on this host. It changes nothing on disk."""
     beats = []
     for path in filter(_is_alive, _paths()):
         with contextlib.suppress(FileNotFoundError):
-            beats.append(Beat(**json.loads(path.read_text())))
+            beats.append(Heartbeat(**json.loads(path.read_text())))
     return sorted(beats, key=lambda beat: (beat.kind, beat.name))
 
 
@@ -99,7 +99,7 @@ def _prefix() -> str:
 
 
 def _paths() -> Iterator[Path]:
-    return (path for path in (home() / PULSE_FOLDER).glob("*.json") if path.name.startswith(_prefix()))
+    return (path for path in (home() / HEARTBEAT_FOLDER).glob("*.json") if path.name.startswith(_prefix()))
 
 
 def _is_alive(path: Path) -> bool:

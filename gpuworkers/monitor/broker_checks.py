@@ -1,0 +1,72 @@
+"""What `doctor` checks of Redis, and of the place where large values wait."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+
+from celery.backends.base import DisabledBackend
+
+from ..broker.connection import explained
+from ..broker.server import Server, describe_server
+from ..errors import GpuWorkersError
+from ..runtime import Runtime
+from ..settings.units import GiB, format_size
+from .finding import Finding
+
+LITTLE_DISK_BYTES = GiB
+
+
+def check_broker(runtime: Runtime) -> Iterator[Finding]:
+    try:
+        broker = runtime.connect()
+        with explained(broker.address):
+            broker.now()
+            server = describe_server(broker)
+        server.require_recent()
+    except GpuWorkersError as error:
+        yield Finding("broker", "failed", str(error))
+        return
+    if server.version is None:
+        message = "does not answer INFO. Ask its owner for Redis 6.2+, `appendonly yes` and `noeviction`."
+        yield Finding("broker", "warning", f"{broker.address} {message}")
+    else:
+        yield Finding("broker", "ok", f"Redis {server.version} at {broker.address}.")
+        yield _persistence(server)
+        yield _eviction(server)
+    if isinstance(runtime.app.backend, DisabledBackend):
+        message = "The app has no result backend, so `get` and `acall` fail. Set CELERY_RESULT_BACKEND."
+        yield Finding("results", "warning", message)
+
+
+def _persistence(server: Server) -> Finding:
+    if server.append_only:
+        return Finding("persistence", "ok", "The append-only file is on.")
+    message = "A restart of Redis loses the tasks sent since its last snapshot. Set `appendonly yes`."
+    return Finding("persistence", "warning", message)
+
+
+def _eviction(server: Server) -> Finding:
+    if server.eviction_warning is None:
+        return Finding("eviction", "ok", "Redis evicts nothing.")
+    # The policy has no effect until there is a limit.
+    return Finding("eviction", "failed" if server.memory_limit else "warning", server.eviction_warning)
+
+
+def check_payloads(runtime: Runtime) -> Finding:
+    try:
+        folder = runtime.payloads.folder
+        if folder is None:
+            return Finding("payloads", "ok", "No `payload_dir`, so large values pass through Redis.")
+        runtime.payloads.check()
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b".")
+        free = shutil.disk_usage(folder).free
+    except GpuWorkersError as error:
+        return Finding("payloads", "failed", str(error))
+    except OSError as error:
+        message = f"Cannot write in {folder}: {error.strerror}. Mend that, or change `payload_dir`."
+        return Finding("payloads", "failed", message)
+    message = f"{folder} is writable, with {format_size(free)} free."
+    if free < LITTLE_DISK_BYTES:
+        return Finding("payloads", "warning", f"{message} Make room there, or change `payload_dir`.")
+    return Finding("payloads", "ok", message)
