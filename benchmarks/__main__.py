@@ -18,7 +18,7 @@ from gpuworkers.settings.schema import Settings
 from . import report
 from .harness.rig import isolate, open_rig
 from .harness.waiting import BenchmarkError
-from .results import Finding
+from .results import RowResult
 from .rows.method import Conditions
 from .rows.tables import CARD, NO_CARD, Row
 from .workloads.functions import Workload
@@ -75,22 +75,22 @@ def main(
     conditions, caption = _conditions(card, on_cpu, quick, weights)
     isolate(conditions.card or "")
     print(caption, flush=True)
-    findings: dict[str, Finding] = {}
+    results: dict[str, RowResult] = {}
     for name in only or rows:
-        findings[name] = _run(rows[name], conditions, deadline)
-        report.show(f"{name}: {rows[name].__doc__}", findings[name])
+        results[name] = _run(rows[name], conditions, deadline)
+        report.show(f"{name}: {rows[name].__doc__}", results[name])
         if json_file:
             report.write_json(
-                json_file, findings, caption=caption, quick=quick, workload=asdict(conditions.workload)
+                json_file, results, caption=caption, quick=quick, workload=asdict(conditions.workload)
             )
     if chart:
         from .chart import draw
 
-        drawn = [name for name in CHARTED_ROWS if name in findings and findings[name].series]
+        drawn = [name for name in CHARTED_ROWS if name in results and results[name].series]
         if not drawn:
             raise click.ClickException(f"The chart needs one of the rows {' and '.join(CHARTED_ROWS)}.")
-        draw(chart, {str(rows[name].__doc__): findings[name].series for name in drawn}, caption)
-    sys.exit(any(finding.error for finding in findings.values()))
+        draw(chart, {str(rows[name].__doc__): results[name].series for name in drawn}, caption)
+    sys.exit(any(result.error for result in results.values()))
 
 
 def _conditions(card: bool, on_cpu: bool, quick: bool, weights: Path | None) -> tuple[Conditions, str]:
@@ -115,13 +115,13 @@ def _conditions(card: bool, on_cpu: bool, quick: bool, weights: Path | None) -> 
     return conditions, f"{model}, batches of {workload.batch}; {hardware}. {runs}."
 
 
-def _run(row: Row, conditions: Conditions, deadline: float) -> Finding:
+def _run(row: Row, conditions: Conditions, deadline: float) -> RowResult:
     """A row that fails costs only itself, since time on a card may not come again."""
 
     def interrupt(*_: object) -> None:
         raise _OutOfTime
 
-    out_of_time = Finding(error="Out of time. Run this row with --only, or raise --minutes.")
+    out_of_time = RowResult(error="Out of time. Run this row with --only, or raise --minutes.")
     if (seconds := deadline - time.monotonic()) <= 0:
         return out_of_time
     signal.signal(signal.SIGALRM, interrupt)
@@ -133,9 +133,9 @@ def _run(row: Row, conditions: Conditions, deadline: float) -> Finding:
     except _OutOfTime:
         return out_of_time
     except BenchmarkError as error:
-        return Finding(error=str(error))
+        return RowResult(error=str(error))
     except Exception:
-        return Finding(error=traceback.format_exc())
+        return RowResult(error=traceback.format_exc())
 
 
 if __name__ == "__main__":

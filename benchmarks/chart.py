@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 from .report import figure
 from .results import Series
 from .systems.bare import BareLoop
-from .systems.pool import Pool
+from .systems.pool import GpuWorkers
 
-_COLOURS = {Pool.name: "#1a7f64", BareLoop.name: "#d5dae0"}
+_COLOURS = {GpuWorkers.name: "#1a7f64", BareLoop.name: "#d5dae0"}
 _PEER_COLOUR = "#8c98a5"
 _INK = "#24292f"
 _BAR_INCHES = 0.36
@@ -40,7 +40,7 @@ def _panel(axes: Axes, title: str, series: Series, longest: float) -> None:
         values, median = series[name], statistics.median(series[name])
         axes.barh(place, median, height=0.7, color=_COLOURS.get(name, _PEER_COLOUR))
         axes.plot([min(values), max(values)], [place, place], color=_INK, linewidth=1)
-        weight = "bold" if name == Pool.name else "normal"
+        weight = "bold" if name == GpuWorkers.name else "normal"
         axes.text(max(values) + longest / 100, place, figure(median), va="center", weight=weight)
     axes.set(xlim=(0, 1.1 * longest), ylim=(-0.5, len(ranked) - 0.5), xticks=[])
     axes.set_yticks(range(len(ranked)), ranked, color=_INK)

@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import signal
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -21,7 +22,7 @@ from .harness.process import Process
 from .harness.recipe import Recipe
 from .harness.rig import Rig, await_idle, isolate, open_rig
 from .harness.waiting import PATIENCE_SECONDS, until
-from .results import Check, Finding
+from .results import Check, RowResult
 
 MODEL = "sleeper"
 TASK = "sleep"
@@ -37,7 +38,7 @@ def build(recipe: Recipe) -> Celery:
 
     @gpu.task(model=model, name=TASK)
     def sleep_the_first_time(model: None, key: str, seconds: float) -> None:
-        journal.news()
+        journal.read_new()
         is_first = key not in journal.counts
         journal.record([key])
         time.sleep(seconds if is_first else 0)
@@ -46,10 +47,14 @@ def build(recipe: Recipe) -> Celery:
 
 
 class _Pair:
-    """Two workers, so that one is idle while the other runs a task."""
+    """Two workers, so that one is idle while the other runs a task.
 
-    def __init__(self, rig: Rig) -> None:
+    Workers with one state folder are on one host. With a folder each, they share nothing but Redis.
+    """
+
+    def __init__(self, rig: Rig, *, one_host: bool) -> None:
         self._rig = rig
+        self._one_host = one_host
         self._recipe = rig.recipe("benchmarks.recovery:build")
         self._task = rig.sender(self._recipe).tasks[TASK]
         self._journal = Journal(self._recipe)
@@ -70,23 +75,25 @@ class _Pair:
         killed = time.monotonic()
         kill(start)
         result.get(PATIENCE_SECONDS)
-        return self._journal.news()[0].time - killed
+        return self._journal.read_new()[0].time - killed
 
     def starts_of_a_long_task(self, seconds: float) -> int:
         result, start = self._begin(seconds)
         result.get(seconds + PATIENCE_SECONDS)
         time.sleep(max(0.0, start.time + seconds - time.monotonic()))  # A repeat would have answered early.
-        self._journal.news()
+        self._journal.read_new()
         return self._journal.counts[start.key]
 
     def _begin(self, seconds: float) -> tuple[Any, Start]:
         self._workers = [worker for worker in self._workers if worker.alive]
-        self._workers += [
-            self._rig.worker(self._recipe, "--model", MODEL) for _ in range(2 - len(self._workers))
-        ]
+        self._workers += [self._start_worker() for _ in range(2 - len(self._workers))]
         await_idle(self._recipe, MODEL, self._workers)
         result = self._task.delay(next(self._keys), seconds)
-        return result, until(self._journal.news, "the task to start")[0]
+        return result, until(self._journal.read_new, "the task to start")[0]
+
+    def _start_worker(self) -> Process:
+        home = {} if self._one_host else {"GPUWORKERS_HOME": tempfile.mkdtemp(dir=self._rig.folder)}
+        return self._rig.worker(self._recipe, "--model", MODEL, environment=home)
 
 
 @click.command(context_settings={"show_default": True})
@@ -96,22 +103,26 @@ class _Pair:
     "--json", "json_file", type=click.Path(dir_okay=False, path_type=Path), help="Write the figures."
 )
 def main(repeats: int, long_task: float, json_file: Path | None) -> None:
-    """Time recovery from the death of a worker and of a model process, and count a long task's starts."""
+    """Time recovery from the loss of a host, a worker and a model process, and count a long task's starts."""
     isolate()
     with open_rig() as rig:
-        pair = _Pair(rig)
+        pair = _Pair(rig, one_host=False)
+        host = [pair.seconds_to_restart(pair.kill_worker) for _ in range(repeats)]
+    with open_rig() as rig:
+        pair = _Pair(rig, one_host=True)
         worker = [pair.seconds_to_restart(pair.kill_worker) for _ in range(repeats)]
         model_process = [pair.seconds_to_restart(pair.kill_model_process) for _ in range(repeats)]
         starts = pair.starts_of_a_long_task(long_task)
     checks = [
-        Check("seconds after kill -9 of a worker", worker, "at most", 6),
+        Check("seconds after the loss of a host", host, "at most", 6),
+        Check("seconds after kill -9 of a worker with a neighbour", worker, "at most", 1),
         Check("seconds after kill -9 of a model process", model_process, "at most", 1),
         Check(f"starts of a {long_task:g} s task", [starts], "at most", 1),
     ]
-    finding = Finding(checks=checks)
-    report.show("Recovery", finding)
+    result = RowResult(checks=checks)
+    report.show("Recovery", result)
     if json_file:
-        report.write_json(json_file, {"recovery": finding})
+        report.write_json(json_file, {"recovery": result})
 
 
 if __name__ == "__main__":

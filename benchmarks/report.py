@@ -1,4 +1,4 @@
-"""Findings as text and as JSON."""
+"""Results as text and as JSON."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from .results import Finding
+from .results import RowResult
 
 _PACKAGES = ("gpuworkers", "celery", "mosec", "litserve", "torch", "torchvision")
 _COLOURS = {"met": "green", "missed": "red", "skipped": "yellow"}
@@ -30,24 +30,24 @@ def spread(values: Sequence[float]) -> str:
     return f"{figure(statistics.median(values))} ({figure(min(values))} to {figure(max(values))})"
 
 
-def show(title: str, finding: Finding) -> None:
+def show(title: str, result: RowResult) -> None:
     console = Console(highlight=False, width=120)
     console.print(f"\n{title}", style="bold", markup=False)
     table = Table.grid(padding=(0, 3))
-    for name, values in finding.series.items():
-        table.add_row(f"  {name}", spread(values), finding.unit)
-    for check in finding.checks:
-        verdict = f"{check.verdict}: {check.relation} {check.target:g}"
-        table.add_row(f"  {check.label}", spread(check.values), verdict, style=_COLOURS[check.verdict])
+    for name, values in result.series.items():
+        table.add_row(f"  {name}", spread(values), result.unit)
+    for check in result.checks:
+        verdict = f"{check.verdict}: {check.relation} {check.target:g}" if check.relation else ""
+        table.add_row(f"  {check.label}", spread(check.values), verdict, style=_COLOURS.get(check.verdict))
     if table.row_count:
         console.print(table)
-    for note in finding.notes:
+    for note in result.notes:
         console.print(f"  {note}", style="dim", markup=False)
-    if finding.error:
-        console.print(f"  Failed: {finding.error}", style="red", markup=False)
+    if result.error:
+        console.print(f"  Failed: {result.error}", style="red", markup=False)
 
 
-def write_json(path: Path, findings: Mapping[str, Finding], **conditions: Any) -> None:
+def write_json(path: Path, results: Mapping[str, RowResult], **conditions: Any) -> None:
     installed = {each.name.lower(): each.version for each in metadata.distributions()}
     document = {
         **conditions,
@@ -58,8 +58,8 @@ def write_json(path: Path, findings: Mapping[str, Finding], **conditions: Any) -
         },
         "versions": {name: installed.get(name) for name in _PACKAGES},
         "rows": {
-            name: asdict(finding) | {"checks": [asdict(c) | {"verdict": c.verdict} for c in finding.checks]}
-            for name, finding in findings.items()
+            name: asdict(result) | {"checks": [asdict(c) | {"verdict": c.verdict} for c in result.checks]}
+            for name, result in results.items()
         },
     }
     path.write_text(json.dumps(document, indent=2) + "\n")

@@ -6,6 +6,7 @@ from typing import Literal
 
 Series = dict[str, list[float]]
 """For each system, one figure a repeat."""
+Relation = Literal["at least", "above", "at most"]
 
 
 @dataclass(frozen=True)
@@ -13,13 +14,16 @@ class Check:
     label: str
     values: list[float]
     """One a repeat. There are none if a peer was skipped."""
-    relation: Literal["at least", "above", "at most"]
-    target: float
+    relation: Relation | None = None
+    """None for a figure that is only reported."""
+    target: float = 0
 
     @property
-    def verdict(self) -> Literal["met", "missed", "skipped"]:
+    def verdict(self) -> Literal["met", "missed", "skipped", "measured"]:
         if not self.values:
             return "skipped"
+        if self.relation is None:
+            return "measured"
         median = statistics.median(self.values)
         met = {
             "at least": median >= self.target,
@@ -30,7 +34,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Finding:
+class RowResult:
     unit: str = ""
     series: Series = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
@@ -39,7 +43,7 @@ class Finding:
 
 
 def ratio(
-    series: Series, ours: str, theirs: str, relation: Literal["at least", "above", "at most"], target: float
+    series: Series, ours: str, theirs: str, relation: Relation | None = None, target: float = 0
 ) -> Check:
     """Pairs the figures of each repeat, so that a drift of the machine cancels out."""
     pairs = zip(series[ours], series[theirs], strict=True) if theirs in series else ()

@@ -12,13 +12,13 @@ from rich.console import Console
 from rich.table import Table
 
 from ..harness.rig import isolate
-from .apps import SYSTEMS
-from .script import write_script
-from .trial import Verdict, run_trial
+from .apps import SETUPS
+from .schedule import draw_schedule
+from .trial import Outcome, run_trial
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--system", type=click.Choice(list(SYSTEMS)), help="Run only this one.")
+@click.option("--system", type=click.Choice(list(SETUPS)), help="Run only this one.")
 @click.option("--seed", default=1)
 @click.option("--tasks", type=click.IntRange(1), default=20_000)
 @click.option("--faults", type=click.IntRange(0), default=100)
@@ -38,40 +38,40 @@ def main(
 ) -> None:
     """Run stock Celery and gpuworkers through the same faults. Exits 1 if gpuworkers loses anything."""
     isolate()
-    script = write_script(seed, tasks, faults)
-    names = [system] if system else list(SYSTEMS)
+    schedule = draw_schedule(seed, tasks, faults)
+    names = [system] if system else list(SETUPS)
     # Nothing here is timed, so the systems run side by side, each with its own Redis.
     with multiprocessing.get_context("spawn").Pool(len(names)) as pool:
-        verdicts = pool.starmap(run_trial, [(name, script, lease, logs) for name in names])
-    Console().print(_table(verdicts, f"{tasks:,} tasks, {faults} faults, seed {seed}, lease {lease:g} s"))
+        outcomes = pool.starmap(run_trial, [(name, schedule, lease, logs) for name in names])
+    Console().print(_table(outcomes, f"{tasks:,} tasks, {faults} faults, seed {seed}, lease {lease:g} s"))
     if json_file:
         settings = {"seed": seed, "tasks": tasks, "faults": faults, "lease": lease}
-        systems = {verdict.system: asdict(verdict) for verdict in verdicts}
+        systems = {outcome.system: asdict(outcome) for outcome in outcomes}
         json_file.write_text(json.dumps(settings | {"systems": systems}, indent=2))
-    sys.exit(any(verdict.system == "gpuworkers" and not verdict.tally.intact for verdict in verdicts))
+    sys.exit(any(outcome.system == "gpuworkers" and not outcome.tally.intact for outcome in outcomes))
 
 
-def _table(verdicts: Sequence[Verdict], title: str) -> Table:
-    columns = [_counts(verdict) for verdict in verdicts]
-    table = Table("", *(verdict.system for verdict in verdicts), title=title)
+def _table(outcomes: Sequence[Outcome], title: str) -> Table:
+    columns = [_counts(outcome) for outcome in outcomes]
+    table = Table("", *(outcome.system for outcome in outcomes), title=title)
     for label in columns[0]:
         table.add_row(label, *(f"{column[label]:,}" for column in columns))
     return table
 
 
-def _counts(verdict: Verdict) -> dict[str, int]:
-    tally = verdict.tally
+def _counts(outcome: Outcome) -> dict[str, int]:
+    tally = outcome.tally
     return {
-        "Faults that struck": verdict.faults_struck,
+        "Faults that struck": outcome.faults_struck,
         "Tasks lost": len(tally.lost),
         "Tasks failed": len(tally.failed),
         "Wrong results": len(tally.wrong_results),
         "Unfinished chains": len(tally.unfinished_chains),
         "Unfinished chords": len(tally.unfinished_chords),
         "Repeats": tally.repeats,
-        "Messages still in Redis": verdict.messages_left,
-        "Workers that exited unprovoked": verdict.unprovoked_exits,
-        "Seconds": round(verdict.seconds),
+        "Messages still in Redis": outcome.messages_left,
+        "Workers that exited unprovoked": outcome.unprovoked_exits,
+        "Seconds": round(outcome.seconds),
     }
 
 

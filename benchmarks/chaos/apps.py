@@ -9,7 +9,7 @@ from gpuworkers import GpuPool
 
 from ..harness.journal import Journal
 from ..harness.recipe import Recipe
-from .jobs import mix
+from .workflows import mix
 
 TASK = "mix"
 TASK_SECONDS = 0.01
@@ -17,20 +17,18 @@ BATCH = 8
 
 
 @dataclass(frozen=True)
-class System:
+class Setup:
     builder: str
     worker_flags: tuple[str, ...]
     needs_fresh_workers: bool = False
     """Whether to start a worker when work stalls after the last fault."""
 
 
-SYSTEMS = {
-    "gpuworkers": System(f"{__name__}:pool_app", ("--model", "mixer")),
+SETUPS = {
+    "gpuworkers": Setup(f"{__name__}:pool_app", ("--model", "mixer")),
     # Prefork gives it a child to lose, as gpuworkers has. A running worker looks for abandoned messages
     # only every 100 s, but a new one looks at once.
-    "celery": System(
-        f"{__name__}:stock_app", ("--pool=prefork", "--concurrency=1"), needs_fresh_workers=True
-    ),
+    "celery": Setup(f"{__name__}:stock_app", ("--pool=prefork", "--concurrency=1"), needs_fresh_workers=True),
 }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .jobs import Job
+from .workflows import Workflow
 
 
 @dataclass(frozen=True)
@@ -24,16 +24,18 @@ class Tally:
         return not (self.lost or self.failed or self.wrong_results)
 
 
-def take_tally(jobs: Sequence[Job], stored: Mapping[str, Mapping[str, Any]], starts: Counter[str]) -> Tally:
+def take_tally(
+    workflows: Sequence[Workflow], stored: Mapping[str, Mapping[str, Any]], starts: Counter[str]
+) -> Tally:
     """`stored` holds Celery's record of each task that has one."""
-    expected = {key: answer for job in jobs for key, answer in job.answers().items()}
+    expected = {key: answer for workflow in workflows for key, answer in workflow.answers().items()}
     answers = {key: record["result"] for key, record in stored.items() if record["status"] == "SUCCESS"}
-    unfinished = [job for job in jobs if job.keys[-1] not in answers]
+    unfinished = [workflow for workflow in workflows if workflow.keys[-1] not in answers]
     return Tally(
         lost=[key for key in expected if key not in stored],
         failed=[key for key in stored if key not in answers],
         wrong_results=[key for key, answer in answers.items() if answer != expected[key]],
-        unfinished_chains=[job.keys[-1] for job in unfinished if job.shape == "chain"],
-        unfinished_chords=[job.keys[-1] for job in unfinished if job.shape == "chord"],
+        unfinished_chains=[workflow.keys[-1] for workflow in unfinished if workflow.shape == "chain"],
+        unfinished_chords=[workflow.keys[-1] for workflow in unfinished if workflow.shape == "chord"],
         repeats=starts.total() - len(starts),
     )

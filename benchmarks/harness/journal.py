@@ -23,14 +23,14 @@ class Journal:
         self._path.touch()
         self._offset = 0
         self.counts: Counter[str] = Counter()
-        """How often each task has started, as far as `news` has read."""
+        """How often each task has started, as far as `read_new` has read."""
 
     def record(self, keys: Iterable[str]) -> None:
         lines = "".join(f"{key} {os.getpid()} {time.monotonic()}\n" for key in keys)
         with self._path.open("ab", buffering=0) as file:  # One appending write, so writers never interleave.
             file.write(lines.encode())
 
-    def news(self) -> list[Start]:
+    def read_new(self) -> list[Start]:
         """The starts since the last call."""
         with self._path.open("rb") as file:
             file.seek(self._offset)

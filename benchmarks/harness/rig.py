@@ -20,9 +20,8 @@ from gpuworkers.broker.registry import Registry
 from .process import Process
 from .recipe import Recipe
 from .redis_server import Fsync, RedisServer
+from .versions import REPOSITORY
 from .waiting import until
-
-_REPOSITORY = Path(__file__).parents[2]
 
 
 def isolate(card: str = "") -> None:
@@ -50,7 +49,7 @@ class Rig:
         self._serial = itertools.count()
         self._environment = {
             "GPUWORKERS_HOME": str(folder / "home"),
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(_REPOSITORY), os.environ.get("PYTHONPATH")])),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")])),
             "C_FORCE_ROOT": "1",
         }
         self.redis = RedisServer(self.spawn, fsync)
@@ -61,7 +60,7 @@ class Rig:
         self.cleanup.callback(process.end)
         return process
 
-    def apart(self, environment: Mapping[str, str] = {}) -> Pool:
+    def new_process(self, environment: Mapping[str, str] = {}) -> Pool:
         """One fresh Python process, for work that must not share this one's memory, GIL or CUDA context."""
         pool = multiprocessing.get_context("spawn").Pool(1, _adopt, [{**self._environment, **environment}])
         return self.cleanup.enter_context(pool)
@@ -75,8 +74,10 @@ class Rig:
         self.cleanup.callback(_close, app)
         return app
 
-    def worker(self, recipe: Recipe, *flags: str, environment: Mapping[str, str] = {}) -> Process:
-        command = [sys.executable, "-m", "celery", "-A", "benchmarks.harness.served", "-q", "worker"]
+    def worker(
+        self, recipe: Recipe, *flags: str, environment: Mapping[str, str] = {}, python: str = sys.executable
+    ) -> Process:
+        command = [python, "-m", "celery", "-A", "benchmarks.harness.served", "-q", "worker"]
         command += ["-n", f"worker{next(self._serial)}@benchmark", "--without-mingle", "--without-gossip"]
         return self.spawn("worker", [*command, *flags], {**recipe.environment(), **environment})
 

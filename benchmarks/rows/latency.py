@@ -6,30 +6,31 @@ import statistics
 import time
 from contextlib import closing
 from functools import partial
-from multiprocessing.pool import Pool as ProcessPool
+from multiprocessing.pool import Pool
 
 from ..harness.recipe import Recipe
 from ..harness.rig import Rig
 from ..harness.waiting import PATIENCE_SECONDS
-from ..results import Check, Finding, Series
+from ..results import Check, RowResult, Series
 from ..systems.base import System
 from ..systems.http_peers import LitServe, Mosec
-from ..systems.pool import STAMP, Pool
+from ..systems.pool import GpuWorkers
+from ..systems.pool_app import STAMP
 from ..systems.stock import StockCelery
-from .lineup import Lineup
+from .comparison import Comparison
 from .method import Conditions, interleave
 
 PAUSE_SECONDS = 0.01
 """Between calls, so that what a system does after answering is over."""
 
 
-def lone_request(rig: Rig, conditions: Conditions) -> Finding:
+def lone_request(rig: Rig, conditions: Conditions) -> RowResult:
     """A lone request, median"""
     items, count = range(1, 100), 5 if conditions.quick else 40
-    lineup = Lineup(rig, conditions, items)
-    lineup.systems += [Pool(rig, conditions.workload), StockCelery(rig, conditions.workload)]
-    lineup.add_peers(Mosec, LitServe)
-    lineup.await_ready()
+    comparison = Comparison(rig, conditions, items)
+    comparison.systems += [GpuWorkers(rig, conditions.workload), StockCelery(rig, conditions.workload)]
+    comparison.add_peers(Mosec, LitServe)
+    comparison.await_ready()
 
     def milliseconds(system: System) -> float:
         return 1000 * system.median_latency(items, count, PAUSE_SECONDS)
@@ -37,18 +38,20 @@ def lone_request(rig: Rig, conditions: Conditions) -> Finding:
     def swiftness(system: System) -> float:
         return -milliseconds(system)
 
-    for system in lineup.systems:
-        lineup.tune(system, partial(swiftness, system))
+    for system in comparison.systems:
+        comparison.tune(system, partial(swiftness, system))
     series = interleave(
-        {system.name: partial(milliseconds, system) for system in lineup.systems}, conditions.repeats
+        {system.name: partial(milliseconds, system) for system in comparison.systems}, conditions.repeats
     )
-    extra = [ours - theirs for ours, theirs in zip(series[Pool.name], series[StockCelery.name], strict=True)]
-    return Finding("ms", series, [Check("ms more than Celery solo", extra, "at most", 1)], lineup.notes)
+    extra = [
+        ours - theirs for ours, theirs in zip(series[GpuWorkers.name], series[StockCelery.name], strict=True)
+    ]
+    return RowResult("ms", series, [Check("ms more than Celery solo", extra, "at most", 1)], comparison.notes)
 
 
-def backfill(rig: Rig, conditions: Conditions) -> Finding:
+def backfill(rig: Rig, conditions: Conditions) -> RowResult:
     """A single call during a backfill"""
-    pool, caller = Pool(rig, conditions.workload), rig.apart()
+    pool, caller = GpuWorkers(rig, conditions.workload), rig.new_process()
     pool.await_ready()
     caller.apply(_single_calls, (pool.recipe, 1))
     series: Series = {"median call": [], "worst call": []}
@@ -56,12 +59,12 @@ def backfill(rig: Rig, conditions: Conditions) -> Finding:
         waits = _batches_waited(pool, caller, calls=5 if conditions.quick else 40)
         series["median call"].append(statistics.median(waits))
         series["worst call"].append(max(waits))
-    return Finding(
+    return RowResult(
         "batches", series, [Check("batches before the worst call", series["worst call"], "at most", 3)]
     )
 
 
-def _batches_waited(pool: Pool, caller: ProcessPool, calls: int) -> list[int]:
+def _batches_waited(pool: GpuWorkers, caller: Pool, calls: int) -> list[int]:
     """For each call, the backfill's batches that ran between its sending and its start, even in part."""
     with closing(pool.app.tasks[STAMP].imap(itertools.count())) as stamps:
         batches = {tuple(next(stamps))}

@@ -9,29 +9,29 @@ from ..harness.process import peak_bytes
 from ..harness.recipe import Recipe
 from ..harness.rig import Rig
 from ..harness.waiting import BenchmarkError
-from ..results import Finding, Series, ratio
-from ..systems.pool import Pool
-from ..systems.queued import SERVE
+from ..results import RowResult, Series, ratio
+from ..systems.backlog import SERVE
+from ..systems.pool import GpuWorkers
 from ..workloads.functions import Workload
 from .method import Conditions
 
 PARTS = ("sender", "worker", "Redis")
 
 
-def memory(rig: Rig, conditions: Conditions) -> Finding:
+def memory(rig: Rig, conditions: Conditions) -> RowResult:
     """Peak memory for 1,000,000 items through imap, against 100,000"""
     short, long = (500, 5000) if conditions.quick else (100_000, 1_000_000)
-    pool = Pool(rig, Workload("no-op", conditions.workload.batch))
+    pool = GpuWorkers(rig, Workload("no-op", conditions.workload.batch))
     pool.await_ready()
     series: Series = defaultdict(list)
     # These are high-water marks, so the short run goes first, and a repeat would need everything anew.
     for count in (short, long):
-        sender = rig.apart().apply(_peak_of_sending, (pool.recipe, count))
+        sender = rig.new_process().apply(_peak_of_sending, (pool.recipe, count))
         peaks = (sender, pool.workers[0].peak_bytes(), rig.redis.process.peak_bytes())
         for part, peak in zip(PARTS, peaks, strict=True):
             series[f"{part}, {count:,}"].append(peak / MiB)
     checks = [ratio(series, f"{part}, {long:,}", f"{part}, {short:,}", "at most", 1.2) for part in PARTS]
-    return Finding("MiB", dict(series), checks)
+    return RowResult("MiB", dict(series), checks)
 
 
 def _peak_of_sending(recipe: Recipe, count: int) -> int:

@@ -11,9 +11,11 @@ from gpuworkers.runtime import runtime_of
 
 from ..harness.rig import Rig
 from ..harness.waiting import BenchmarkError
-from ..results import Finding, ratio
-from ..systems.pool import MODEL, Pool, pool_recipe
-from ..systems.queued import SERVE, QueuedSystem
+from ..results import RowResult, ratio
+from ..systems.backlog import SERVE
+from ..systems.pool import GpuWorkers, pool_recipe
+from ..systems.pool_app import MODEL
+from ..systems.queued import QueuedSystem
 from ..systems.stock import StockCelery
 from ..workloads.functions import CALL_SECONDS, ITEM_SECONDS, Workload
 from .method import Conditions, interleave
@@ -23,10 +25,13 @@ LEASE_SECONDS = 600.0
 """Long enough that no renewals run beside the sends."""
 
 
-def worker_cpu(rig: Rig, conditions: Conditions) -> Finding:
+def worker_cpu(rig: Rig, conditions: Conditions) -> RowResult:
     """Worker CPU a no-op task, parent and child together"""
     batched, unbatched = Workload("no-op", conditions.workload.batch), Workload("no-op", 1)
-    ours = {"gpuworkers, batched": Pool(rig, batched), "gpuworkers, unbatched": Pool(rig, unbatched)}
+    ours = {
+        "gpuworkers, batched": GpuWorkers(rig, batched),
+        "gpuworkers, unbatched": GpuWorkers(rig, unbatched),
+    }
     systems: dict[str, QueuedSystem] = {**ours, StockCelery.name: StockCelery(rig, unbatched)}
     count = 128 if conditions.quick else 1600
 
@@ -37,16 +42,16 @@ def worker_cpu(rig: Rig, conditions: Conditions) -> Finding:
         system.await_ready()
         system.drain([1], batched.batch)
     series = interleave({name: partial(cost, system) for name, system in systems.items()}, conditions.repeats)
-    return Finding("µs", series, [ratio(series, name, StockCelery.name, "at most", 0.25) for name in ours])
+    return RowResult("µs", series, [ratio(series, name, StockCelery.name, "at most", 0.25) for name in ours])
 
 
-def send(rig: Rig, conditions: Conditions) -> Finding:
+def send(rig: Rig, conditions: Conditions) -> RowResult:
     """A send with 1,000 workers registered, against 1"""
     measures = {"1 worker": _sending(rig, conditions, 1), "1,000 workers": _sending(rig, conditions, 1000)}
     for warm_up in measures.values():
         warm_up()
     series = interleave(measures, conditions.repeats)
-    return Finding("µs", series, [ratio(series, "1,000 workers", "1 worker", "at most", 1.2)])
+    return RowResult("µs", series, [ratio(series, "1,000 workers", "1 worker", "at most", 1.2)])
 
 
 def _sending(rig: Rig, conditions: Conditions, workers: int) -> Callable[[], float]:

@@ -16,9 +16,9 @@ from gpuworkers.runtime import Runtime, runtime_of
 
 from ..harness.recipe import Recipe
 from ..harness.rig import Rig, await_idle
-from ..results import Finding, ratio
+from ..results import RowResult, ratio
 from ..systems.base import repeated
-from ..systems.pool import Pool, write_config
+from ..systems.pool import GpuWorkers, write_config
 from ..workloads.photos import write_photos
 from .method import Conditions, interleave, sized
 
@@ -29,12 +29,12 @@ FUNCTION = "bare task function"
 _TASKS = {"indexer": "gpuworkers.tasks.embed", "detector": "gpuworkers.tasks.detect"}
 
 
-def indexer(rig: Rig, conditions: Conditions) -> Finding:
+def indexer(rig: Rig, conditions: Conditions) -> RowResult:
     """The ready-made indexer, end to end from files"""
     return _compare(rig, conditions, "indexer")
 
 
-def detector(rig: Rig, conditions: Conditions) -> Finding:
+def detector(rig: Rig, conditions: Conditions) -> RowResult:
     """The ready-made detector, end to end from files"""
     return _compare(rig, conditions, "detector")
 
@@ -46,7 +46,7 @@ def build(recipe: Recipe) -> Celery:
     return app
 
 
-def _compare(rig: Rig, conditions: Conditions, model: str) -> Finding:
+def _compare(rig: Rig, conditions: Conditions, model: str) -> RowResult:
     recipe, paths = rig.recipe(f"{__name__}:build"), write_photos(rig.folder)
     table = f"[models.{model}]\n"
     if conditions.weights:
@@ -62,9 +62,9 @@ def _compare(rig: Rig, conditions: Conditions, model: str) -> Finding:
         "HF_HUB_OFFLINE": "1",
     }
     worker = rig.worker(recipe, "--model", model, "--task-events", environment=environment)
-    bare, sender = rig.apart(environment), rig.apart(environment)
+    bare, sender = rig.new_process(environment), rig.new_process(environment)
     if cause := bare.apply(_why_unloadable, (recipe, model, conditions.card)):
-        return Finding(notes=[f"Skipped: {cause}"])
+        return RowResult(notes=[f"Skipped: {cause}"])
     await_idle(recipe, model, [worker])
     step = sender.apply(_batch_size, (recipe, model))
 
@@ -77,12 +77,12 @@ def _compare(rig: Rig, conditions: Conditions, model: str) -> Finding:
     rates: dict[str, Callable[[int], float]] = {
         NETWORK: functools.partial(bare_rate, _network_rate),
         FUNCTION: functools.partial(bare_rate, _function_rate),
-        Pool.name: pool_rate,
+        GpuWorkers.name: pool_rate,
     }
     measures = {name: sized(rate_of, conditions.seconds, step=step) for name, rate_of in rates.items()}
     series = interleave(measures, conditions.repeats)
     notes = [f"On {environment['KERAS_BACKEND']}, in batches of {step}."]
-    return Finding("items/s", series, [ratio(series, Pool.name, NETWORK, "at least", 0.7)], notes)
+    return RowResult("items/s", series, [ratio(series, GpuWorkers.name, NETWORK, "at least", 0.7)], notes)
 
 
 def _runtime(recipe: Recipe) -> Runtime:

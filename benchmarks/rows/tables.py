@@ -3,14 +3,15 @@
 from collections.abc import Callable
 
 from ..harness.rig import Rig
-from ..results import Finding
+from ..results import RowResult
 from . import latency, memory, overhead, ready_made, throughput
 from .method import Conditions
 
-Row = Callable[[Rig, Conditions], Finding]
+Row = Callable[[Rig, Conditions], RowResult]
 
 NO_CARD: dict[str, Row] = {
     "drain": throughput.drain_small,
+    "live": throughput.live_calls,
     "cpu": overhead.worker_cpu,
     "files": throughput.files,
     "lone": latency.lone_request,

@@ -1,76 +1,93 @@
-"""Items a second: streamed end to end, and drained from a full queue."""
+"""Items a second: streamed end to end, called live, and drained from a full queue."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from ..harness.rig import Rig
-from ..results import Finding, Series, ratio
+from ..results import RowResult, Series, ratio
 from ..systems.bare import BareLoop
 from ..systems.http_peers import LitServe, Mosec
-from ..systems.pool import Pool
+from ..systems.pool import GpuWorkers
 from ..systems.queued import QueuedSystem
 from ..systems.stock import StockCelery
-from ..workloads.functions import Item, content
+from ..workloads.items import Item, content
 from ..workloads.photos import write_photos
-from .lineup import Lineup
+from .comparison import Comparison
 from .method import Conditions, interleave, sized
 
 UNIT = "items/s"
+LIVE_CALLERS = 128
 LONGEST_QUEUE = 4000
 """Filling a queue takes longer than draining it."""
 
 
-def drain_small(rig: Rig, conditions: Conditions) -> Finding:
+def drain_small(rig: Rig, conditions: Conditions) -> RowResult:
     """.delay() of small arguments, draining a full queue"""
     series, notes = _drain(rig, conditions, range(1, 100))
-    return Finding(UNIT, series, [ratio(series, Pool.name, StockCelery.name, "at least", 10)], notes)
+    return RowResult(UNIT, series, [ratio(series, GpuWorkers.name, StockCelery.name, "at least", 10)], notes)
 
 
-def drain_bytes(rig: Rig, conditions: Conditions) -> Finding:
+def live_calls(rig: Rig, conditions: Conditions) -> RowResult:
+    """acall of small arguments, from 128 callers at once"""
+    items, pool = range(1, 100), GpuWorkers(rig, conditions.workload)
+    comparison = Comparison(rig, conditions, items)
+    comparison.systems.append(pool)
+    comparison.await_ready()
+    measures = {
+        BareLoop.name: comparison.streaming(comparison.bare),
+        # Longer than other rows' runs, so that the callers' start and end are a small part of it.
+        pool.name: sized(partial(pool.live_rate, LIVE_CALLERS), 3 * conditions.seconds, step=LIVE_CALLERS),
+    }
+    series = interleave(measures, conditions.repeats)
+    return RowResult(UNIT, series, [ratio(series, pool.name, BareLoop.name)])
+
+
+def drain_bytes(rig: Rig, conditions: Conditions) -> RowResult:
     """.delay() of 58 KB bytes, draining a full queue"""
     series, notes = _drain(rig, conditions, list(map(content, write_photos(rig.folder))), LitServe)
     checks = [
-        ratio(series, Pool.name, StockCelery.name, "at least", 15),
-        ratio(series, Pool.name, LitServe.name, "at least", 1.5),
+        ratio(series, GpuWorkers.name, StockCelery.name, "at least", 15),
+        ratio(series, GpuWorkers.name, LitServe.name, "at least", 1.5),
     ]
-    return Finding(UNIT, series, checks, notes)
+    return RowResult(UNIT, series, checks, notes)
 
 
-def files(rig: Rig, conditions: Conditions) -> Finding:
+def files(rig: Rig, conditions: Conditions) -> RowResult:
     """imap over 58 KB files, one worker"""
-    lineup = Lineup(rig, conditions, write_photos(rig.folder))
-    lineup.systems += [Pool(rig, conditions.workload), StockCelery(rig, conditions.workload)]
-    lineup.add_peers(Mosec, LitServe)
-    series = _stream(lineup, conditions)
+    comparison = Comparison(rig, conditions, write_photos(rig.folder))
+    comparison.systems += [GpuWorkers(rig, conditions.workload), StockCelery(rig, conditions.workload)]
+    comparison.add_peers(Mosec, LitServe)
+    series = _stream(comparison, conditions)
     is_real = conditions.workload.name == "resnet"
     checks = [
-        ratio(series, Pool.name, BareLoop.name, "at least", 0.9 if is_real else 0.85),
-        ratio(series, Pool.name, Mosec.name, "above" if is_real else "at least", 1),
+        ratio(series, GpuWorkers.name, BareLoop.name, "at least", 0.9 if is_real else 0.85),
+        ratio(series, GpuWorkers.name, Mosec.name, "above" if is_real else "at least", 1),
     ]
-    return Finding(UNIT, series, checks, lineup.notes)
+    return RowResult(UNIT, series, checks, comparison.notes)
 
 
-def files_three_workers(rig: Rig, conditions: Conditions) -> Finding:
+def files_three_workers(rig: Rig, conditions: Conditions) -> RowResult:
     """imap over 58 KB files, three workers"""
     return _against_mosec(rig, conditions, write_photos(rig.folder), workers=3)
 
 
-def bytes_in_memory(rig: Rig, conditions: Conditions) -> Finding:
+def bytes_in_memory(rig: Rig, conditions: Conditions) -> RowResult:
     """imap over 58 KB bytes in memory, one worker"""
     return _against_mosec(rig, conditions, list(map(content, write_photos(rig.folder))), workers=1)
 
 
-def _against_mosec(rig: Rig, conditions: Conditions, items: Sequence[Item], workers: int) -> Finding:
-    lineup = Lineup(rig, conditions, items)
-    lineup.systems.append(Pool(rig, conditions.workload, workers))
-    lineup.add_peers(Mosec, workers=workers)
-    series = _stream(lineup, conditions)
-    return Finding(UNIT, series, [ratio(series, Pool.name, Mosec.name, "above", 1)], lineup.notes)
+def _against_mosec(rig: Rig, conditions: Conditions, items: Sequence[Item], workers: int) -> RowResult:
+    comparison = Comparison(rig, conditions, items)
+    comparison.systems.append(GpuWorkers(rig, conditions.workload, workers))
+    comparison.add_peers(Mosec, workers=workers)
+    series = _stream(comparison, conditions)
+    return RowResult(UNIT, series, [ratio(series, GpuWorkers.name, Mosec.name, "above", 1)], comparison.notes)
 
 
-def _stream(lineup: Lineup, conditions: Conditions) -> Series:
-    lineup.await_ready()
-    measures = {system.name: lineup.streaming(system) for system in lineup.systems}
-    return interleave({BareLoop.name: lineup.streaming(lineup.bare)} | measures, conditions.repeats)
+def _stream(comparison: Comparison, conditions: Conditions) -> Series:
+    comparison.await_ready()
+    measures = {system.name: comparison.streaming(system) for system in comparison.systems}
+    return interleave({BareLoop.name: comparison.streaming(comparison.bare)} | measures, conditions.repeats)
 
 
 def _drain(
@@ -84,12 +101,12 @@ def _drain(
             lambda count: system.drain(items, count).rate, conditions.seconds, step=step, most=LONGEST_QUEUE
         )
 
-    lineup = Lineup(rig, conditions, items)
-    lineup.systems += [Pool(rig, conditions.workload), StockCelery(rig, conditions.workload)]
-    lineup.add_peers(*peers)
-    lineup.await_ready()
+    comparison = Comparison(rig, conditions, items)
+    comparison.systems += [GpuWorkers(rig, conditions.workload), StockCelery(rig, conditions.workload)]
+    comparison.add_peers(*peers)
+    comparison.await_ready()
     measures = {
-        system.name: draining(system) if isinstance(system, QueuedSystem) else lineup.streaming(system)
-        for system in lineup.systems
+        system.name: draining(system) if isinstance(system, QueuedSystem) else comparison.streaming(system)
+        for system in comparison.systems
     }
-    return interleave(measures, conditions.repeats), lineup.notes
+    return interleave(measures, conditions.repeats), comparison.notes

@@ -5,7 +5,8 @@ import time
 from collections.abc import Sequence
 
 from ..harness.rig import Rig
-from ..workloads.functions import Answer, Function, Item, Workload
+from ..workloads.functions import Workload
+from ..workloads.items import Answer, Function, Item
 from .base import repeated
 
 
@@ -14,7 +15,7 @@ class BareLoop:
 
     def __init__(self, rig: Rig, workload: Workload) -> None:
         self._workload = workload
-        self._process = rig.apart()
+        self._process = rig.new_process()
         self._process.apply_async(_answers, (workload, []))  # Loads while the other systems do.
 
     def answers(self, items: Sequence[Item]) -> list[Answer]:

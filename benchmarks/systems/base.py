@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar
 
-from ..workloads.functions import Answer, Item
+from ..workloads.items import Answer, Item
 
 
 def repeated(items: Sequence[Item], count: int) -> Iterator[Item]:

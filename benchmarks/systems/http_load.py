@@ -12,7 +12,7 @@ import msgpack
 
 from ..harness.redis_server import LOOPBACK
 from ..harness.waiting import PATIENCE_SECONDS, BenchmarkError
-from ..workloads.functions import Answer, Item
+from ..workloads.items import Answer, Item
 
 ROUTE = "/inference"
 _CONTENT_LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
@@ -53,7 +53,7 @@ class _Connection:
         return answer
 
 
-class Load:
+class HttpClient:
     """Keeps one request in flight on each of its connections."""
 
     def __init__(self, port: int, connections: int) -> None:

@@ -17,9 +17,10 @@ from ..harness.process import Process
 from ..harness.redis_server import LOOPBACK, free_port
 from ..harness.rig import Rig
 from ..harness.waiting import until
-from ..workloads.functions import Answer, Function, Item, Workload
+from ..workloads.functions import Workload
+from ..workloads.items import Answer, Function, Item
 from .base import System
-from .http_load import Load
+from .http_load import HttpClient
 
 BATCHES_IN_FLIGHT = 6
 """For each worker."""
@@ -27,7 +28,7 @@ _VARIABLE = "BENCHMARK_SERVER"
 
 
 @dataclass(frozen=True)
-class Orders:
+class ServerConfig:
     """What a server's processes are told."""
 
     port: int
@@ -84,18 +85,18 @@ class HttpPeer(System):
             self._servers = [self._server]
             for server in others:
                 server.process.end()
-        return self._server.orders.setting
+        return self._server.config.setting
 
     @contextmanager
     def turn(self) -> Iterator[None]:
         """A server is frozen between its turns, since one that polls would take CPU from the others."""
         self._server.process.signal_family(signal.SIGCONT)
-        with closing(Load(self._server.orders.port, self._connections)) as self._load:
+        with closing(HttpClient(self._server.config.port, self._connections)) as self._client:
             yield
         self._server.process.signal_family(signal.SIGSTOP)
 
     def stream(self, items: Iterable[Item]) -> Iterator[Answer]:
-        return self._load.stream(items)
+        return self._client.stream(items)
 
     def call(self, item: Item) -> Answer:
         (answer,) = self.stream([item])
@@ -125,16 +126,16 @@ class _Server:
         port = free_port()
         self._marker = rig.folder / f"loaded-{port}"
         self._marker.touch()
-        self.orders = Orders(port, workload, workers, setting, str(self._marker))
+        self.config = ServerConfig(port, workload, workers, setting, str(self._marker))
         command = [sys.executable, "-m", f"{__package__}.{package}_server"]
-        environment = {_VARIABLE: json.dumps(asdict(self.orders)), "TMPDIR": str(rig.folder)}
+        environment = {_VARIABLE: json.dumps(asdict(self.config)), "TMPDIR": str(rig.folder)}
         self.process: Process = rig.spawn(package, command, environment)
 
     def await_ready(self) -> None:
         def serving() -> bool:
             self.process.require_alive()
             with socket.socket() as probe:
-                listening = probe.connect_ex((LOOPBACK, self.orders.port)) == 0
-            return listening and len(self._marker.read_text()) >= self.orders.workers
+                listening = probe.connect_ex((LOOPBACK, self.config.port)) == 0
+            return listening and len(self._marker.read_text()) >= self.config.workers
 
         until(serving, "an HTTP server to load", every=0.1)

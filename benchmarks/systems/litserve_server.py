@@ -9,14 +9,14 @@ from fastapi import Body, Response
 from litserve import LitAPI, LitServer
 
 from ..harness.redis_server import LOOPBACK
-from ..workloads.functions import Answer, Item
+from ..workloads.items import Answer, Item
 from .http_load import ROUTE
-from .http_peers import Orders
+from .http_peers import ServerConfig
 
 
 class Api(LitAPI):
     def setup(self, device: str) -> None:
-        self._function = Orders.inherited().load()
+        self._function = ServerConfig.inherited().load()
 
     def decode_request(self, request: Annotated[bytes, Body()]) -> Item:
         item: Item = msgpack.unpackb(request)
@@ -33,21 +33,21 @@ class Api(LitAPI):
 
 
 if __name__ == "__main__":
-    orders = Orders.inherited()
+    config = ServerConfig.inherited()
     api = Api(
-        max_batch_size=orders.workload.batch, batch_timeout=orders.setting["batch_timeout"], api_path=ROUTE
+        max_batch_size=config.workload.batch, batch_timeout=config.setting["batch_timeout"], api_path=ROUTE
     )
     server = LitServer(
         api,
         accelerator="cpu",  # It only names a device to `setup`. The function places itself.
-        workers_per_device=orders.workers,
+        workers_per_device=config.workers,
         timeout=False,
-        fast_queue=orders.setting["fast_queue"],
+        fast_queue=config.setting["fast_queue"],
     )
     server.run(
         host=LOOPBACK,
-        port=orders.port,
-        num_api_servers=orders.setting["api_servers"],
+        port=config.port,
+        num_api_servers=config.setting["api_servers"],
         log_level="warning",
         generate_client_file=False,
         access_log=False,

@@ -9,31 +9,31 @@ from mosec.mixin import MsgpackMixin
 
 from ..harness.redis_server import LOOPBACK
 from ..harness.waiting import PATIENCE_SECONDS
-from ..workloads.functions import Answer, Item
+from ..workloads.items import Answer, Item
 from .http_load import ROUTE
-from .http_peers import Orders
+from .http_peers import ServerConfig
 
 
 class Stage(MsgpackMixin, Worker):
     def __init__(self) -> None:
         super().__init__()
-        self._function = Orders.inherited().load()
+        self._function = ServerConfig.inherited().load()
 
     def forward(self, data: list[Item]) -> list[Answer]:
         return self._function(data)
 
 
 if __name__ == "__main__":
-    orders = Orders.inherited()
+    config = ServerConfig.inherited()
     os.environ.update(
         MOSEC_ADDRESS=LOOPBACK,
-        MOSEC_PORT=str(orders.port),
+        MOSEC_PORT=str(config.port),
         MOSEC_CAPACITY="4096",
         MOSEC_TIMEOUT=str(round(1000 * PATIENCE_SECONDS)),
         MOSEC_LOG_LEVEL="warning",
     )
     server = Server()
     server.append_worker(
-        Stage, num=orders.workers, max_batch_size=orders.workload.batch, route=ROUTE, **orders.setting
+        Stage, num=config.workers, max_batch_size=config.workload.batch, route=ROUTE, **config.setting
     )
     server.run()

@@ -11,8 +11,10 @@ from celery import Celery
 from ..harness.recipe import Recipe
 from ..harness.rig import Rig
 from ..harness.waiting import PATIENCE_SECONDS, until
-from ..workloads.functions import Answer, Item, Workload
-from .queued import HOLD, SERVE, QueuedSystem, hold
+from ..workloads.functions import Workload
+from ..workloads.items import Answer, Item
+from .backlog import HOLD, SERVE, hold
+from .queued import QueuedSystem
 
 IN_FLIGHT = 64
 _LOAD = "load"

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from .functions import Answer, Item, content
+from .items import Answer, Item, content
 from .resnet import resnet50
 
 _SIDE_PIXELS = 224

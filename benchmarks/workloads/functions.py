@@ -1,15 +1,11 @@
 """The one function that every system serves in a row."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
-Item = int | str | bytes
-"""A small argument, the path of a JPEG, or its bytes."""
-Answer = int | bytes
-Function = Callable[[Sequence[Item]], list[Answer]]
+from .items import Answer, Function, Item, content
 
 CALL_SECONDS = 0.005
 ITEM_SECONDS = 0.0001
@@ -18,7 +14,7 @@ ANSWER_BYTES = 4096
 
 @dataclass(frozen=True)
 class Workload:
-    name: Literal["no-op", "stand-in", "resnet"]
+    name: Literal["no-op", "echo", "stand-in", "resnet"]
     batch: int
     device: Literal["cpu", "cuda"] = "cpu"
 
@@ -27,7 +23,7 @@ class Workload:
             from .embedding import Embedder
 
             return Embedder(self.device, self.batch)
-        return stand_in if self.name == "stand-in" else no_op
+        return {"no-op": no_op, "echo": echo, "stand-in": stand_in}[self.name]
 
     def agree(self, answer: Answer, expected: Answer) -> bool:
         """Half precision rounds differently at each batch size, so embeddings need only be close."""
@@ -41,18 +37,17 @@ class Workload:
         )
 
 
-def content(item: str | bytes) -> bytes:
-    return Path(item).read_bytes() if isinstance(item, str) else item
-
-
 def no_op(items: Sequence[Item]) -> list[Answer]:
     return [0] * len(items)
 
 
+def echo(items: Sequence[Item]) -> list[Answer]:
+    """Takes no time, yet gives each item an answer of its own. An image gets an embedding's worth back."""
+    return [item if isinstance(item, int) else content(item)[-ANSWER_BYTES:] for item in items]
+
+
 def stand_in(items: Sequence[Item]) -> list[Answer]:
-    """Reads its input, then waits as a host waits for its card. An image gets an embedding's worth back."""
-    answers: list[Answer] = [
-        item if isinstance(item, int) else content(item)[-ANSWER_BYTES:] for item in items
-    ]
+    """Reads its input, then waits as a host waits for its card."""
+    answers = echo(items)
     time.sleep(CALL_SECONDS + ITEM_SECONDS * len(items))
     return answers

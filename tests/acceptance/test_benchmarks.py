@@ -3,22 +3,22 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
 from benchmarks.harness.rig import open_rig
+from benchmarks.harness.versions import RELEASE_COMMIT, REPOSITORY
 from benchmarks.harness.waiting import BenchmarkError
+from benchmarks.release.sender import check_answers
 from benchmarks.results import ratio
-from benchmarks.rows.lineup import Lineup
+from benchmarks.rows.comparison import Comparison
 from benchmarks.rows.method import Conditions, interleave
 from benchmarks.rows.tables import NO_CARD
 from benchmarks.systems.http_peers import LitServe, Mosec
 from benchmarks.systems.stock import StockCelery
 from benchmarks.workloads.functions import Workload
 
-REPOSITORY = Path(__file__).parents[2]
 STAND_IN = Conditions(workload=Workload("stand-in", 4), quick=True)
 
 
@@ -61,11 +61,28 @@ def test_the_card_run_can_be_rehearsed_on_the_cpu(tmp_path):
 
 
 @pytest.mark.slow
-def test_recovery_times_both_deaths_and_a_task_longer_than_the_lease_starts_once(tmp_path):
+def test_recovery_times_every_death_and_a_task_longer_than_the_lease_starts_once(tmp_path):
     row = rows_of(tmp_path, "benchmarks.recovery", "--repeats", 1, "--long-task", 7)["recovery"]
-    worker, model_process, starts = (check["values"] for check in row["checks"])
+    host, worker, model_process, starts = (check["values"] for check in row["checks"])
 
-    assert (len(worker), len(model_process), starts) == (1, 1, [1])
+    assert (len(host), len(worker), len(model_process), starts) == (1, 1, 1, [1])
+
+
+@pytest.mark.slow
+def test_each_comparison_with_the_last_release_has_a_ratio_for_each_repeat(tmp_path):
+    rows = rows_of(tmp_path, "benchmarks.release", "--quick", "--repeats", 2)
+
+    assert list(rows) == ["drain", "drain-unbatched", "imap", "imap-small"]
+    for row in rows.values():
+        ours, theirs = row["series"]["this checkout"], row["series"][RELEASE_COMMIT[:7]]
+        assert row["checks"][0]["values"] == [ours[0] / theirs[0], ours[1] / theirs[1]]
+
+
+@pytest.mark.parametrize("answers", [[1, 3, 2], [1, 2], [3, 3, 3]])
+def test_a_run_beside_the_last_release_fails_on_answers_that_are_not_the_functions(answers):
+    check_answers([1, 2, 3], [1, 2, 3])
+    with pytest.raises(BenchmarkError, match="not the function's own"):
+        check_answers([1, 2, 3], answers)
 
 
 def test_a_run_that_is_out_of_time_says_so_and_fails():
@@ -99,19 +116,19 @@ def test_a_peer_that_is_not_installed_is_skipped():
         package = "no_such_server"
 
     with open_rig() as rig:
-        lineup = Lineup(rig, STAND_IN, [1])
-        lineup.add_peers(Absent)
+        comparison = Comparison(rig, STAND_IN, [1])
+        comparison.add_peers(Absent)
 
-    assert (lineup.systems, lineup.notes) == ([], ["Mosec is skipped: it is not installed."])
+    assert (comparison.systems, comparison.notes) == ([], ["Mosec is skipped: it is not installed."])
     assert ratio({"gpuworkers": [1.0]}, "gpuworkers", "Mosec", "above", 1).verdict == "skipped"
 
 
 def test_a_system_that_serves_another_function_is_not_measured():
     with open_rig() as rig:
-        lineup = Lineup(rig, STAND_IN, [1, 2, 3])
-        lineup.systems.append(StockCelery(rig, Workload("no-op", 1)))
+        comparison = Comparison(rig, STAND_IN, [1, 2, 3])
+        comparison.systems.append(StockCelery(rig, Workload("no-op", 1)))
         with pytest.raises(BenchmarkError, match="own answers"):
-            lineup.await_ready()
+            comparison.await_ready()
 
 
 def test_systems_take_turns_and_each_goes_first():

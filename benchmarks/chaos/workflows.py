@@ -20,10 +20,10 @@ def mix(previous: str | list[str], key: str) -> str:
 
 
 @dataclass(frozen=True)
-class Job:
+class Workflow:
     shape: Shape
     keys: tuple[str, ...]
-    """The ids of its tasks. The last one finishes the job."""
+    """The ids of its tasks. The last one finishes the workflow."""
 
     def answers(self) -> dict[str, str]:
         *leading, last = self.keys
@@ -49,12 +49,14 @@ class Job:
         return opening(self.keys[0])
 
 
-def draw_jobs(tasks: int, chance: random.Random) -> list[Job]:
-    """Jobs with exactly `tasks` tasks among them."""
-    jobs: list[Job] = []
+def draw_workflows(tasks: int, chance: random.Random) -> list[Workflow]:
+    """Workflows with exactly `tasks` tasks among them."""
+    workflows: list[Workflow] = []
     while tasks:
         (shape,) = chance.choices(list(TASKS_IN), _WEIGHTS)
         if (size := TASKS_IN[shape]) <= tasks:
-            jobs.append(Job(shape, tuple(f"{shape}-{len(jobs)}-{place}" for place in range(size))))
+            workflows.append(
+                Workflow(shape, tuple(f"{shape}-{len(workflows)}-{place}" for place in range(size)))
+            )
             tasks -= size
-    return jobs
+    return workflows

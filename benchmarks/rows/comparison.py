@@ -8,13 +8,13 @@ from ..harness.waiting import BenchmarkError
 from ..systems.bare import BareLoop
 from ..systems.base import System
 from ..systems.http_peers import HttpPeer
-from ..workloads.functions import Item
+from ..workloads.items import Item
 from .method import Conditions, sized
 
 CHECKED_ITEMS = 3
 
 
-class Lineup:
+class Comparison:
     def __init__(self, rig: Rig, conditions: Conditions, items: Sequence[Item]) -> None:
         self.notes: list[str] = []
         self.systems: list[System] = []

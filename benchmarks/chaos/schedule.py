@@ -1,14 +1,14 @@
-"""What a seed decides: the jobs, and which fault strikes when."""
+"""What a seed decides: the workflows, and which fault strikes when."""
 
 import itertools
 import random
 from dataclasses import dataclass
 from enum import StrEnum
 
-from .jobs import Job, draw_jobs
+from .workflows import Workflow, draw_workflows
 
 
-class Kind(StrEnum):
+class FaultKind(StrEnum):
     KILL_WORKER = "kill -9 of a worker"
     KILL_MODEL_PROCESS = "kill -9 of a model process"
     PAUSE = "pause longer than the lease"
@@ -18,7 +18,7 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True)
 class Fault:
-    kind: Kind
+    kind: FaultKind
     after_tasks: int
     """It is due once this many tasks have started."""
     pick: float
@@ -26,20 +26,20 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Script:
-    jobs: list[Job]
+class Schedule:
+    workflows: list[Workflow]
     faults: list[Fault]
     tasks: int
 
 
-def write_script(seed: int, tasks: int, faults: int) -> Script:
+def draw_schedule(seed: int, tasks: int, faults: int) -> Schedule:
     """The kinds come in equal numbers, and one fault falls in each equal stretch of the work."""
     chance = random.Random(seed)
-    kinds = list(itertools.islice(itertools.cycle(Kind), faults))
+    kinds = list(itertools.islice(itertools.cycle(FaultKind), faults))
     chance.shuffle(kinds)
     stretch = tasks / (faults + 1)
     series = [
         Fault(kind, round((place + 0.5 + chance.random() / 2) * stretch), chance.random())
         for place, kind in enumerate(kinds)
     ]
-    return Script(draw_jobs(tasks, chance), series, tasks)
+    return Schedule(draw_workflows(tasks, chance), series, tasks)

@@ -17,7 +17,7 @@ class Victim:
     model_process: psutil.Process
 
 
-class Crew:
+class SupervisedWorkers:
     def __init__(self, start_worker: Callable[[], Process], size: int) -> None:
         self._start_worker = start_worker
         self._workers = [start_worker() for _ in range(size)]
