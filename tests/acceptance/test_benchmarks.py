@@ -42,6 +42,7 @@ def test_each_row_is_measured_against_its_targets(name, tmp_path):
     assert all(check["values"] for check in row["checks"])
 
 
+@pytest.mark.slow
 def test_the_files_row_compares_every_installed_system_and_is_charted(tmp_path):
     pytest.importorskip("matplotlib")
     chart = tmp_path / "chart.svg"
@@ -99,6 +100,7 @@ def test_an_unknown_row_is_refused_with_the_known_ones():
     assert "backfill" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("peer", [Mosec, LitServe])
 def test_a_peer_listens_on_loopback_only(peer):
     pytest.importorskip(peer.package)

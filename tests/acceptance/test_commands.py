@@ -4,10 +4,14 @@ import json
 import signal
 import stat
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
+from click.testing import CliRunner
 
+from gpuworkers import NoRoomError
+from gpuworkers.cli.plan import command as plan_command
 from tests.support.cards import GiB
 from tests.support.site import BIN, processes_of
 from tests.support.waiting import until
@@ -35,7 +39,7 @@ def send(site, expression):
     return done.stdout.strip()
 
 
-@pytest.mark.parametrize("pool", ["process", "solo"])
+@pytest.mark.parametrize("pool", ["process", pytest.param("solo", marks=pytest.mark.slow)])
 def test_up_starts_the_plan_on_a_private_redis_and_ctrl_c_leaves_nothing(site, pool):
     cards = site.cards(2.5, 4)
     site.write_app(APP)
@@ -67,6 +71,7 @@ def test_after_kill_9_of_up_nothing_is_left(site):
     until(lambda: not processes_of(site))
 
 
+@pytest.mark.slow
 def test_up_starts_only_the_model_that_is_named(site):
     site.write_app(APP)
     site.up("--model", "small")
@@ -81,6 +86,7 @@ def test_up_ends_with_the_cause_when_a_hook_fails(site):
     until(lambda: not processes_of(site))
 
 
+@pytest.mark.slow
 def test_the_private_redis_is_this_users_alone_and_keeps_tasks_while_it_is_stopped(site):
     site.write_app(APP)
     task_id = send(site, "shop.where.delay().id")
@@ -125,15 +131,23 @@ def test_an_app_in_a_script_of_its_own_can_be_a_worker(site):
 
 def test_plan_for_cards_that_are_not_here(site):
     site.configure('[models.detector]\nmemory = "3GiB"\nreplicas = "per-gpu"')
-    plan = json.loads(site.cli("plan", "--cards", "8GiB,24GiB", "--json").stdout)
+    site.redis()
+    site.app('gpu.model(name="detector", memory="1GiB", framework="tensorflow")(lambda slot: None)')
+
+    def plan_for(*flags):
+        invocation = SimpleNamespace(runtime=site.runtime)
+        return CliRunner().invoke(plan_command, ["--cards", *flags], obj=invocation, catch_exceptions=False)
+
+    plan = json.loads(plan_for("8GiB,24GiB", "--json").stdout)
     detectors = [
         (each["index"], each["memory_fraction"]) for each in plan["workers"] if each["model"] == "detector"
     ]
     assert detectors == [(0, 3 / 8), (1, 3 / 24)]
 
-    done = site.cli("plan", "--cards", "4GiB")
-    assert done.returncode == 1
-    assert "detector needs 4.5 GiB (memory 3 GiB + overhead 1.5 GiB) and can never fit" in done.stderr
+    with pytest.raises(NoRoomError) as refusal:
+        plan_for("4GiB")
+    assert refusal.value.exit_code == 1
+    assert "detector needs 4.5 GiB (memory 3 GiB + overhead 1.5 GiB) and can never fit" in str(refusal.value)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 from PIL import Image
 
 from tests.support.site import BIN
@@ -26,6 +27,7 @@ def start_workers(site, app, model):
     site.start_worker(model)
 
 
+@pytest.mark.slow
 def test_the_shop_runs_its_old_task_and_its_new_one_and_the_sender_loads_no_pytorch(site):
     enter(site, "shop")
     start_workers(site, "shop", "matcher")
@@ -46,6 +48,7 @@ def test_the_shops_own_tests_pass_and_start_no_broker(site):
     assert not Path(site.env["GPUWORKERS_HOME"], "broker").exists()
 
 
+@pytest.mark.slow
 def test_the_chain_finds_the_edge_of_a_picture_that_is_half_white(site):
     enter(site, "edges")
     start_workers(site, "edges", "sobel")

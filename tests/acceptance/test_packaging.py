@@ -34,6 +34,7 @@ def test_the_wheel_adds_one_top_level_package_and_has_every_file(wheel):
         assert {prefix + str(path.relative_to(ROOT)) for path in files} <= names
 
 
+@pytest.mark.slow
 def test_the_base_install_enqueues_and_reads_results_with_no_ml_package(site, wheel):
     python = site.folder / "web" / "bin" / "python"
     subprocess.run(

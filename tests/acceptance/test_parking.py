@@ -75,6 +75,7 @@ def test_an_idle_model_holds_nothing_and_wakes_on_whichever_card_has_room(site):
     assert site.notes("load")[-1]["gpu"] == cards.uuids[1 - was_on]
 
 
+@pytest.mark.slow
 def test_a_countdown_wakes_a_parked_model_when_it_ends(site):
     _, tasks = open_shop(site, [8], a="idle_timeout = 0.2")
     site.await_state(site.start_worker("a"), "parked")
@@ -86,6 +87,7 @@ def test_a_countdown_wakes_a_parked_model_when_it_ends(site):
     assert len(loads(site)) <= 3
 
 
+@pytest.mark.slow
 def test_the_least_recently_used_model_gives_way_and_no_other(site):
     _, tasks = open_shop(site, [9], a=ON_DEMAND, b=ON_DEMAND, c=ON_DEMAND)
     site.start("up")
@@ -106,6 +108,7 @@ def test_the_least_recently_used_model_gives_way_and_no_other(site):
     assert loads(site) == ["a", "b", "c"]
 
 
+@pytest.mark.slow
 def test_models_with_endless_work_take_turns_and_stay_for_a_while(site):
     _, tasks = open_shop(site, [5], a=ON_DEMAND, b=ON_DEMAND)
     for _ in range(600):
@@ -138,6 +141,7 @@ def test_a_running_task_finishes_before_its_model_gives_way(site):
     assert [note["model"] for note in site.notes("start")] == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_a_minimum_is_never_given_up_and_the_wait_is_explained(site):
     _, tasks = open_shop(site, [5], a="replicas = {min = 1, max = 2}\nidle_timeout = 0.2", b=ON_DEMAND)
     up = site.start("up")
@@ -152,6 +156,7 @@ def test_a_minimum_is_never_given_up_and_the_wait_is_explained(site):
     assert not waiting.ready()
 
 
+@pytest.mark.slow
 def test_of_two_hosts_the_one_with_free_room_loads_and_the_other_displaces_nobody(site):
     cards, tasks = open_shop(site, [5, 5], a=ON_DEMAND, b=ON_DEMAND)
     full, free = ({"CUDA_VISIBLE_DEVICES": uuid} for uuid in cards.uuids)

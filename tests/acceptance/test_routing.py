@@ -25,7 +25,11 @@ def hold(model, name):
 """
 
 
-@pytest.fixture(scope="module", params=[[], ["--pool=solo"]], ids=["default", "solo"])
+@pytest.fixture(
+    scope="module",
+    params=[[], pytest.param(["--pool=solo"], marks=pytest.mark.slow)],
+    ids=["default", "solo"],
+)
 def pool(request, tmp_path_factory):
     site = Site(tmp_path_factory.mktemp("routing"))
     try:

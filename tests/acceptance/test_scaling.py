@@ -3,6 +3,8 @@
 import os
 import signal
 
+import pytest
+
 from tests.support.waiting import PATIENCE_SECONDS, is_running, until
 
 APP = """
@@ -59,6 +61,7 @@ def test_a_burst_raises_the_replicas_over_two_cards_and_they_fall_again_with_not
     assert len(site.notes("load")) == 3
 
 
+@pytest.mark.slow
 def test_two_ups_on_one_redis_stay_within_the_bounds_together_and_stand_in_for_each_other(site):
     cards, rank = open_shop(site, [12, 12], "replicas = {min = 1, max = 2}\nidle_timeout = '1h'")
     ups = [site.start("up", env={"CUDA_VISIBLE_DEVICES": uuid}) for uuid in cards.uuids]
@@ -98,6 +101,7 @@ def test_up_replaces_a_killed_worker_and_its_tasks_finish(site):
     assert cards.slots(site.runtime) == [()]
 
 
+@pytest.mark.slow
 def test_per_gpu_keeps_one_replica_on_each_card_even_after_a_kill(site):
     cards, _ = open_shop(site, [12, 24], 'replicas = "per-gpu"')
     site.start("up")
@@ -111,6 +115,7 @@ def test_per_gpu_keeps_one_replica_on_each_card_even_after_a_kill(site):
     assert slots(site) == [1, 1]
 
 
+@pytest.mark.slow
 def test_per_gpu_with_an_idle_timeout_parks_everywhere_and_wakes_one_card_for_one_task(site):
     _, rank = open_shop(site, [12, 12], 'replicas = "per-gpu"\nidle_timeout = 1')
     site.start("up")
@@ -122,6 +127,7 @@ def test_per_gpu_with_an_idle_timeout_parks_everywhere_and_wakes_one_card_for_on
     assert len(site.notes("load")) == before + 1
 
 
+@pytest.mark.slow
 def test_a_model_that_fails_when_first_woken_ends_up_with_the_cause(site):
     _, rank = open_shop(site, [12], "replicas = {min = 0, max = 2}")
     site.release("broken")
