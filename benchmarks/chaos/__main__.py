@@ -13,15 +13,16 @@ from rich.table import Table
 
 from ..harness.rig import isolate
 from .apps import SETUPS
-from .schedule import draw_schedule
+from .schedule import Layout, draw_schedules
 from .trial import Outcome, run_trial
 
 
 @click.command(context_settings={"show_default": True})
 @click.option("--system", type=click.Choice(list(SETUPS)), help="Run only this one.")
+@click.option("--layout", type=click.Choice([each.value for each in Layout]), help="Use only this one.")
 @click.option("--seed", default=1)
-@click.option("--tasks", type=click.IntRange(1), default=20_000)
-@click.option("--faults", type=click.IntRange(0), default=100)
+@click.option("--tasks", type=click.IntRange(len(Layout)), default=20_000)
+@click.option("--faults", type=click.IntRange(0), default=300)
 @click.option("--lease", type=click.FloatRange(1), default=2.0, help="Also stock's visibility timeout.")
 @click.option(
     "--json", "json_file", type=click.Path(dir_okay=False, path_type=Path), help="Write the counts."
@@ -29,6 +30,7 @@ from .trial import Outcome, run_trial
 @click.option("--logs", type=click.Path(file_okay=False, path_type=Path), help="Keep the workers' logs here.")
 def main(
     system: str | None,
+    layout: str | None,
     seed: int,
     tasks: int,
     faults: int,
@@ -36,26 +38,30 @@ def main(
     json_file: Path | None,
     logs: Path | None,
 ) -> None:
-    """Run stock Celery and gpuworkers through the same faults. Exits 1 if gpuworkers loses anything."""
+    """Run stock Celery and gpuworkers through the same faults. Exits 1 if gpuworkers suffers any damage."""
     isolate()
-    schedule = draw_schedule(seed, tasks, faults)
-    names = [system] if system else list(SETUPS)
-    # Nothing here is timed, so the systems run side by side, each with its own Redis.
-    with multiprocessing.get_context("spawn").Pool(len(names)) as pool:
-        outcomes = pool.starmap(run_trial, [(name, schedule, lease, logs) for name in names])
-    Console().print(_table(outcomes, f"{tasks:,} tasks, {faults} faults, seed {seed}, lease {lease:g} s"))
+    schedules = draw_schedules(seed, tasks, faults, [Layout(layout)] if layout else list(Layout))
+    outcomes: dict[str, list[Outcome]] = {}
+    # Nothing here is timed, so a system's layouts run side by side, each with its own servers.
+    with multiprocessing.get_context("spawn").Pool(len(schedules)) as pool:
+        for name in [system] if system else SETUPS:
+            outcomes[name] = pool.starmap(run_trial, [(name, each, lease, logs) for each in schedules])
+            title = f"{name}: {tasks:,} tasks, {faults} faults, seed {seed}, lease {lease:g} s"
+            Console(width=120).print(_table(outcomes[name], title))
     if json_file:
         settings = {"seed": seed, "tasks": tasks, "faults": faults, "lease": lease}
-        systems = {outcome.system: asdict(outcome) for outcome in outcomes}
+        systems = {name: {each.layout: asdict(each) for each in found} for name, found in outcomes.items()}
         json_file.write_text(json.dumps(settings | {"systems": systems}, indent=2))
-    sys.exit(any(outcome.system == "gpuworkers" and not outcome.tally.intact for outcome in outcomes))
+    sys.exit(not all(outcome.intact for outcome in outcomes.get("gpuworkers", [])))
 
 
 def _table(outcomes: Sequence[Outcome], title: str) -> Table:
     columns = [_counts(outcome) for outcome in outcomes]
-    table = Table("", *(outcome.system for outcome in outcomes), title=title)
+    table = Table("", *(outcome.layout for outcome in outcomes), "In all", title=title)
     for label in columns[0]:
-        table.add_row(label, *(f"{column[label]:,}" for column in columns))
+        counts = [column[label] for column in columns]
+        table.add_row(label, *(f"{count:,}" for count in (*counts, sum(counts))))
+    table.add_row("Seconds", *(f"{outcome.seconds:.0f}" for outcome in outcomes))
     return table
 
 
@@ -68,10 +74,12 @@ def _counts(outcome: Outcome) -> dict[str, int]:
         "Wrong results": len(tally.wrong_results),
         "Unfinished chains": len(tally.unfinished_chains),
         "Unfinished chords": len(tally.unfinished_chords),
+        "Tasks rerun without end": len(tally.endless),
+        "Malformed messages neither run nor kept": len(tally.vanished),
         "Repeats": tally.repeats,
         "Messages still in Redis": outcome.messages_left,
-        "Workers that exited unprovoked": outcome.unprovoked_exits,
-        "Seconds": round(outcome.seconds),
+        "Workers that exited at work": outcome.exits_at_work,
+        "Workers that exited as they started": outcome.exits_at_start,
     }
 
 

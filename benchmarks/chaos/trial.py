@@ -1,70 +1,93 @@
-"""Takes one system through a schedule."""
+"""Takes one system through one schedule."""
 
-import json
 import math
 import sys
 import time
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from kombu.exceptions import OperationalError
+from redis import RedisError
+
+from gpuworkers import BrokerError
+from gpuworkers.broker.keys import FORMAT_VERSION
 
 from ..harness.journal import Journal
-from ..harness.redis_server import connect
 from ..harness.rig import Rig, open_rig
-from .apps import SETUPS, TASK
-from .schedule import Fault, FaultKind, Schedule
+from ..harness.waiting import until
+from .apps import BATCH, HANDLERS, SETUPS, TASK, call_with_raising_handler
+from .malformed import malformed_messages
+from .schedule import Fault, FaultKind, Layout, Schedule
+from .servers import Servers
 from .tally import Tally, take_tally
 from .workers import SupervisedWorkers, Victim
 
 WORKERS = 4
-PAUSE_LEASES = 1.5
+OUTAGE_LEASES = 1.5
+"""How long a worker is paused, or the results' Redis away."""
+LONGEST_HANG_SECONDS = 1.5
 LAG_SECONDS = 2.0
 """How long a fault waits for its task count, which lost tasks can put out of reach."""
 STALL_SECONDS = 20.0
-"""With no task started or finished for this long, plus two leases, the work has stopped."""
+"""With no new task started or finished for this long, plus two leases, the work has stopped."""
 FRESH_WORKERS = 2
 POLL_SECONDS = 0.01
+_DEAD_LETTERS = f"gpuworkers:{FORMAT_VERSION}:dead".encode()
 
 
 @dataclass(frozen=True)
 class Outcome:
-    system: str
+    layout: Layout
     tally: Tally
     faults_struck: int
     messages_left: int
-    unprovoked_exits: int
+    exits_at_work: int
+    exits_at_start: int
     seconds: float
+
+    @property
+    def intact(self) -> bool:
+        return self.tally.intact and not self.messages_left and not self.exits_at_work
 
 
 def run_trial(system: str, schedule: Schedule, lease: float, logs: Path | None) -> Outcome:
     started = time.monotonic()
-    with open_rig(fsync="always", logs=logs and logs / system) as rig:
+    with open_rig(fsync="always", logs=logs and logs / system / schedule.layout) as rig:
         trial = _Trial(rig, system, schedule, lease)
         struck = sum(trial.strike(fault) for fault in schedule.faults)
-        tally = trial.settle()
+        trial.finish_work()
         return Outcome(
-            system,
-            tally,
+            schedule.layout,
+            trial.tally(),
             struck,
             trial.messages_left(),
-            trial.workers.unprovoked_exits,
+            trial.workers.exits_at_work,
+            trial.workers.exits_at_start,
             time.monotonic() - started,
         )
 
 
 class _Trial:
-    """Sending and faults take turns, so every task was accepted and any loss is the workers' or Redis's."""
+    """Owns a trial's servers, workers and sender, and drives them from one thread.
 
-    def __init__(self, rig: Rig, name: str, schedule: Schedule, lease: float) -> None:
-        self._name, self._setup, self._schedule, self._lease = name, SETUPS[name], schedule, lease
-        self._server = rig.redis
-        recipe = rig.recipe(self._setup.builder, lease=lease)
+    Sending and faults take turns, and a refused send is made again. So every task was accepted, and any
+    loss is the workers' or Redis's.
+    """
+
+    def __init__(self, rig: Rig, system: str, schedule: Schedule, lease: float) -> None:
+        self._system, self._setup, self._schedule, self._lease = system, SETUPS[system], schedule, lease
+        self._servers = Servers(rig, schedule.layout)
+        recipe = self._servers.recipe(self._setup.builder, lease)
         self._app = rig.sender(recipe)
         self._app.set_current()
-        self._redis = connect(recipe.url)
         self._journal = Journal(recipe)
         self._unsent = deque(schedule.workflows)
         self._sent = 0
+        self._raising: list[str] = []
+        self._malformed: list[str] = []
         # Half a stretch: each fault finds a queue, and leaves unsent work for the next.
         self._backlog = schedule.tasks // (2 * len(schedule.faults) + 2)
         self._stall_seconds = STALL_SECONDS + 2 * lease
@@ -72,53 +95,108 @@ class _Trial:
 
     def strike(self, fault: Fault) -> bool:
         """False if no worker was working, so that the fault had nothing to strike."""
+        if fault.kind in (FaultKind.KILL_MASTER, FaultKind.FAIL_OVER):
+            self._servers.group.settle()
         victim = self._await_victim(fault)
         if victim is None:
             return False
-        print(f"{self._name}: {fault.kind}, {len(self._journal.counts)} tasks in", file=sys.stderr)
+        where = f"{self._system}, {self._schedule.layout}"
+        print(f"{where}: {fault.kind}, {len(self._journal.counts)} tasks in", file=sys.stderr)
         match fault.kind:
             case FaultKind.KILL_WORKER:
                 self.workers.kill_worker(victim)
             case FaultKind.KILL_MODEL_PROCESS:
                 self.workers.kill_model_process(victim)
             case FaultKind.PAUSE:
-                self.workers.pause(victim, PAUSE_LEASES * self._lease)
+                self.workers.pause(victim, OUTAGE_LEASES * self._lease)
             case FaultKind.DROP_CONNECTIONS:
-                self._server.drop_connections()
-            case FaultKind.RESTART_REDIS:
-                self._server.crash_and_restart()
+                self._servers.drop_connections()
+            case FaultKind.RAISING_HANDLERS:
+                self._send_raising_calls()
+            case FaultKind.MALFORMED_MESSAGES:
+                self._push_malformed_messages()
+            case FaultKind.RESTART_BROKER:
+                self._servers.broker.crash_and_restart()
+            case FaultKind.RESULTS_AWAY:
+                self._servers.results.crash_and_restart(OUTAGE_LEASES * self._lease)
+            case FaultKind.KILL_MASTER:
+                self._servers.group.kill_master(fault.pick * LONGEST_HANG_SECONDS)
+            case FaultKind.FAIL_OVER:
+                self._servers.group.fail_over()
         return True
 
-    def settle(self) -> Tally:
+    def finish_work(self) -> None:
         while self._unsent:
             self._send_workflow()
-        keys = [key for workflow in self._schedule.workflows for key in workflow.keys]
-        names = [self._app.backend.get_key_for_task(key) for key in keys]
         if self._setup.needs_fresh_workers:
             for _ in range(FRESH_WORKERS):
-                if not self._await_results(names, 2 * self._lease):
+                if not self._await_end(2 * self._lease):
                     self.workers.add_worker()
-        self._await_results(names, self._stall_seconds)
+        self._await_end(self._stall_seconds)
+
+    def tally(self) -> Tally:
+        if self._schedule.layout is Layout.SENTINEL:
+            self._servers.group.settle()  # Until then, the sender might still read a former master.
         self._journal.read_new()
-        records = zip(keys, self._redis.mget(names), strict=True)
-        stored = {key: json.loads(record) for key, record in records if record}
-        return take_tally(self._schedule.workflows, stored, self._journal.counts)
+        results = map(self._app.AsyncResult, self._keys())
+        stored = {
+            result.id: {"status": result.state, "result": np.asarray(result.result).tolist()}
+            for result in results
+            if result.ready()
+        }
+        return take_tally(
+            self._schedule.workflows,
+            stored,
+            self._journal.counts,
+            raising=self._raising,
+            malformed=self._malformed,
+            dead_letters=b"\n".join(self._servers.broker_client.hvals(_DEAD_LETTERS)).decode(),
+        )
+
+    def messages_left(self) -> int:
+        """Those still queued, delayed or unacknowledged."""
+        redis = self._servers.broker_client
+        with redis.pipeline() as reads:  # One transaction, so that no message is missed as it moves.
+            for key in redis.scan_iter(count=10_000, _type="list"):
+                reads.lrange(key, 0, -1)
+            for key in set(redis.scan_iter(count=10_000, _type="hash")) - {_DEAD_LETTERS}:
+                reads.hvals(key)
+            for key in redis.scan_iter(count=10_000, _type="zset"):
+                reads.zrange(key, 0, -1)
+            return sum(b"delivery_tag" in value for values in reads.execute() for value in values)
+
+    def _keys(self) -> list[str]:
+        """Those of the tasks that must have a result."""
+        return [key for workflow in self._schedule.workflows for key in workflow.keys] + self._raising
 
     def _send_workflow(self) -> None:
         workflow = self._unsent.popleft()
-        workflow.signature(self._app.tasks[TASK]).apply_async()
+        until(lambda: _is_accepted(workflow.signature(self._app.tasks[TASK])), "a send to be accepted")
         self._sent += len(workflow.keys)
+
+    def _send_raising_calls(self) -> None:
+        def send(key: str, handler: str) -> None:
+            signature = call_with_raising_handler(self._app, key, handler)
+            until(lambda: _is_accepted(signature), "a send to be accepted")
+            self._raising.append(key)
+
+        for handler in HANDLERS:
+            send(f"raising-{len(self._raising)}-{handler}", handler)
+
+    def _push_malformed_messages(self) -> None:
+        messages = malformed_messages(f"malformed-{len(self._malformed)}", self._setup.queue)
+        self._servers.push(self._setup.queue, list(messages.values()))
+        self._malformed += messages
 
     def _await_victim(self, fault: Fault) -> Victim | None:
         """Keeps the workers fed until the fault is due and a task has just started."""
-        self._journal.read_new()
+        self._watch()
         working: set[int] = set()
-        allowance = fault.after_tasks + self._backlog
+        allowance = max(fault.after_tasks + self._backlog, self._sent + BATCH)
         moved, latest = time.monotonic(), math.inf
         while (now := time.monotonic()) - moved < self._stall_seconds:
-            self.workers.supervise()
-            if starts := self._journal.read_new():
-                working.update(start.pid for start in starts)
+            if pids := self._watch():
+                working |= pids
                 moved, latest = now, min(latest, now + LAG_SECONDS)
                 is_due = len(self._journal.counts) >= fault.after_tasks or now > latest
                 if is_due and (victims := self.workers.victims(working)):
@@ -131,25 +209,30 @@ class _Trial:
                 time.sleep(POLL_SECONDS)
         return None
 
-    def messages_left(self) -> int:
-        """Those still queued or unacknowledged: a loss that waiting longer might mend."""
-        values = [
-            v
-            for key in self._redis.scan_iter(count=1000, _type="list")
-            for v in self._redis.lrange(key, 0, -1)
-        ]
-        values += [
-            v for key in self._redis.scan_iter(count=1000, _type="hash") for v in self._redis.hvals(key)
-        ]
-        return sum(b"delivery_tag" in value for value in values)
+    def _watch(self) -> set[int]:
+        """Replace the workers that have exited. Returns the processes that have just started a task."""
+        pids = {start.pid for start in self._journal.read_new()}
+        self.workers.supervise(pids)
+        return pids
 
-    def _await_results(self, names: list[bytes], stall_seconds: float) -> bool:
-        """Whether every task got a result before the work stopped."""
-        finished, moved = 0, time.monotonic()
-        while finished < len(names) and time.monotonic() - moved < stall_seconds:
+    def _await_end(self, stall_seconds: float) -> bool:
+        """Whether every task got a result, and every message left Redis, before the work stopped."""
+        names = [self._app.backend.get_key_for_task(key) for key in self._keys()]
+        progress, moved = (0, 0), time.monotonic()
+        while time.monotonic() - moved < stall_seconds:
             time.sleep(0.5)
-            self.workers.supervise()
-            before, finished = finished, self._redis.exists(*names)
-            if self._journal.read_new() or finished > before:
+            self._watch()
+            finished = self._servers.results_client.exists(*names)
+            if finished == len(names) and not self.messages_left():
+                return True
+            if progress != (progress := (finished, len(self._journal.counts))):
                 moved = time.monotonic()
-        return finished == len(names)
+        return False
+
+
+def _is_accepted(signature: Any) -> bool:
+    try:
+        signature.apply_async()
+    except (BrokerError, OperationalError, RedisError):
+        return False
+    return True

@@ -1,4 +1,4 @@
-"""The workers under attack, and the supervisor that replaces those that die."""
+"""The workers that faults strike. Any that dies is replaced."""
 
 import signal
 import threading
@@ -21,14 +21,26 @@ class SupervisedWorkers:
     def __init__(self, start_worker: Callable[[], Process], size: int) -> None:
         self._start_worker = start_worker
         self._workers = [start_worker() for _ in range(size)]
-        self.unprovoked_exits = 0
+        self._seen_pids: set[int] = set()
+        self._have_worked: set[Process] = set()
+        self.exits_at_work = 0
+        """Workers that had run a task, and then exited with no fault to kill them."""
+        self.exits_at_start = 0
+        """Those that exited before their first task, as one may that starts while Redis is away."""
 
     def add_worker(self) -> None:
         self._workers.append(self._start_worker())
 
-    def supervise(self) -> None:
+    def supervise(self, working: set[int]) -> None:
+        """`working` holds the processes that have just started a task."""
+        if new := working - self._seen_pids:
+            self._seen_pids |= new
+            self._have_worked.update(victim.worker for victim in self.victims(new))
         for worker in [worker for worker in self._workers if not worker.alive]:
-            self.unprovoked_exits += 1
+            if worker in self._have_worked:
+                self.exits_at_work += 1
+            else:
+                self.exits_at_start += 1
             self._replace(worker)
 
     def victims(self, working: Collection[int]) -> list[Victim]:

@@ -5,27 +5,32 @@ import random
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 from celery import chain, chord
+from numpy.typing import ArrayLike
 
 Shape = Literal["single", "chain", "chord"]
 
 TASKS_IN: dict[Shape, int] = {"single": 1, "chain": 3, "chord": 5}
 _WEIGHTS = (15, 2, 1)
-SEED_VALUE = "start"
+ANSWER_LENGTH = 8
+SEED_VALUE = [0] * ANSWER_LENGTH
 
 
-def mix(previous: str | list[str], key: str) -> str:
+def mix(previous: ArrayLike, key: str) -> list[int]:
     """What every task computes. A chain's link gets the answer before it, a chord's body all its header's."""
-    return hashlib.sha256(f"{previous!r} {key}".encode()).hexdigest()[:16]
+    return list(hashlib.sha256(f"{np.asarray(previous).tolist()} {key}".encode()).digest()[:ANSWER_LENGTH])
 
 
 @dataclass(frozen=True)
 class Workflow:
+    """One call, a chain or a chord."""
+
     shape: Shape
     keys: tuple[str, ...]
     """The ids of its tasks. The last one finishes the workflow."""
 
-    def answers(self) -> dict[str, str]:
+    def answers(self) -> dict[str, list[int]]:
         *leading, last = self.keys
         if self.shape == "chord":
             header = {key: mix(SEED_VALUE, key) for key in leading}

@@ -2,7 +2,10 @@
 
 import itertools
 import socket
+import tempfile
+import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import redis
@@ -30,10 +33,17 @@ def connect(url: str) -> Any:
     return redis.Redis.from_url(url, retry=Retry(NoBackoff(), 1), retry_on_error=[redis.ConnectionError])
 
 
+def drop_connections(client: Any) -> None:
+    """Close every connection to that client's server, but for its own and those of replicas."""
+    for kind in ("normal", "pubsub"):
+        client.client_kill_filter(_type=kind, skipme=True)
+
+
 class RedisServer:
-    def __init__(self, spawn: Callable[[str, Sequence[str]], Process], fsync: Fsync) -> None:
+    def __init__(self, spawn: Callable[[str, Sequence[str]], Process], folder: Path, fsync: Fsync) -> None:
         port = free_port()
         options = {"bind": LOOPBACK, "port": str(port), "save": "", "appendonly": "yes", "appendfsync": fsync}
+        options["dir"] = tempfile.mkdtemp(prefix="redis-", dir=folder)
         self._command = [
             find_or_install(),
             *(w for name, value in options.items() for w in (f"--{name}", value)),
@@ -48,14 +58,11 @@ class RedisServer:
         """The URL of a database that nothing else uses."""
         return f"{self._address}/{next(self._databases)}"
 
-    def crash_and_restart(self) -> None:
+    def crash_and_restart(self, away_seconds: float = 0.0) -> None:
         self.process.kill()
         self.process.end()
+        time.sleep(away_seconds)
         self._start()
-
-    def drop_connections(self) -> None:
-        for kind in ("normal", "pubsub"):
-            self._client.client_kill_filter(_type=kind, skipme=True)
 
     def _start(self) -> None:
         self.process = self._spawn("redis", self._command)

@@ -52,7 +52,7 @@ class Rig:
             "PYTHONPATH": os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")])),
             "C_FORCE_ROOT": "1",
         }
-        self.redis = RedisServer(self.spawn, fsync)
+        self.redis = RedisServer(self.spawn, folder, fsync)
 
     def spawn(self, name: str, command: Sequence[str], environment: Mapping[str, str] = {}) -> Process:
         log = self.folder / f"{name}-{next(self._serial)}.log"

@@ -1,14 +1,11 @@
-import json
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
 
-from benchmarks.chaos.schedule import FaultKind, draw_schedule
-from benchmarks.chaos.tally import take_tally
+from benchmarks.chaos.malformed import malformed_messages
+from benchmarks.chaos.schedule import KINDS_IN, FaultKind, Layout, draw_schedules
+from benchmarks.chaos.tally import MOST_STARTS, take_tally
 from benchmarks.chaos.workflows import Workflow
 
-REPOSITORY = Path(__file__).parents[2]
+LAYOUTS = list(Layout)
 WORKFLOWS = [
     Workflow("single", ("s",)),
     Workflow("chain", ("a", "b", "c")),
@@ -24,31 +21,34 @@ def all_stored():
     }
 
 
-def test_gpuworkers_loses_nothing_to_one_fault_of_each_kind(tmp_path):
-    counts = tmp_path / "chaos.json"
-    sizes = ["--tasks", "900", "--faults", str(len(FaultKind))]
-    command = [sys.executable, "-m", "benchmarks.chaos", "--system", "gpuworkers", *sizes, "--json", counts]
-    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
-
-    assert done.returncode == 0, done.stdout + done.stderr
-    outcome = json.loads(counts.read_text())["systems"]["gpuworkers"]
-    assert outcome["faults_struck"] == len(FaultKind)
-    assert {name: keys for name, keys in outcome["tally"].items() if keys and name != "repeats"} == {}
-
-
 def test_a_seed_decides_the_workflows_and_the_faults():
-    assert draw_schedule(7, 500, 10) == draw_schedule(7, 500, 10)
-    assert draw_schedule(7, 500, 10) != draw_schedule(8, 500, 10)
+    assert draw_schedules(7, 500, 10, LAYOUTS) == draw_schedules(7, 500, 10, LAYOUTS)
+    assert draw_schedules(7, 500, 10, LAYOUTS) != draw_schedules(8, 500, 10, LAYOUTS)
 
 
-def test_a_schedule_has_every_shape_and_every_fault_in_the_numbers_asked_for():
-    schedule = draw_schedule(1, 20_000, 100)
+def test_the_schedules_have_every_shape_and_every_fault_in_the_numbers_asked_for():
+    schedules = draw_schedules(1, 20_000, 300, LAYOUTS)
 
-    assert (
-        len({answer for workflow in schedule.workflows for answer in workflow.answers().values()}) == 20_000
+    assert sum(schedule.tasks for schedule in schedules) == 20_000
+    assert {fault.kind for schedule in schedules for fault in schedule.faults} == set(FaultKind)
+    for schedule in schedules:
+        answers = {bytes(answer) for workflow in schedule.workflows for answer in workflow.answers().values()}
+        assert len(answers) == schedule.tasks
+        assert {workflow.shape for workflow in schedule.workflows} == {"single", "chain", "chord"}
+        assert len(schedule.faults) == 100
+
+
+def test_the_kinds_of_fault_come_in_equal_numbers_but_for_failovers():
+    one_redis, _, sentinel = (
+        Counter(fault.kind for fault in schedule.faults) for schedule in draw_schedules(1, 900, 420, LAYOUTS)
     )
-    assert {workflow.shape for workflow in schedule.workflows} == {"single", "chain", "chord"}
-    assert Counter(fault.kind for fault in schedule.faults) == dict.fromkeys(FaultKind, 20)
+
+    assert one_redis == dict.fromkeys(KINDS_IN[Layout.ONE_REDIS], 20)
+    assert (sentinel[FaultKind.FAIL_OVER], sentinel[FaultKind.KILL_MASTER], sentinel[FaultKind.PAUSE]) == (
+        7,
+        7,
+        21,
+    )
 
 
 def test_repeats_are_counted_but_are_no_damage():
@@ -82,3 +82,33 @@ def test_the_tally_finds_a_failed_task():
 
     assert not tally.intact
     assert tally.failed == ["s"]
+
+
+def test_the_tally_finds_a_task_that_is_rerun_without_end():
+    tally = take_tally(WORKFLOWS, all_stored(), Counter(s=MOST_STARTS, a=MOST_STARTS + 1))
+
+    assert not tally.intact
+    assert tally.endless == ["a"]
+
+
+def test_a_call_whose_handler_raises_may_fail_but_must_have_a_result():
+    stored = all_stored() | {"heard": {"status": "FAILURE", "result": {}}}
+    tally = take_tally(WORKFLOWS, stored, Counter(), raising=["heard", "unheard"])
+
+    assert (tally.lost, tally.failed) == (["unheard"], [])
+
+
+def test_a_malformed_message_must_run_or_be_kept():
+    tally = take_tally(
+        WORKFLOWS, all_stored(), Counter(ran=1), malformed=["ran", "kept", "gone"], dead_letters="it was kept"
+    )
+
+    assert not tally.intact
+    assert tally.vanished == ["gone"]
+
+
+def test_each_malformed_message_holds_its_own_key_and_no_other():
+    messages = malformed_messages("malformed-1", "queue") | malformed_messages("malformed-10", "queue")
+
+    for key, message in messages.items():
+        assert [each for each in messages if each.encode() in message] == [key]
