@@ -4,6 +4,7 @@ import base64
 import json
 import uuid
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 from .apps import TASK
@@ -33,7 +34,7 @@ def malformed_messages(prefix: str, queue: str) -> dict[str, bytes]:
         """How kombu writes a UUID that was not turned into a string."""
         return {"__type__": "uuid", "__value__": {"hex": uuid.uuid5(uuid.NAMESPACE_OID, key).hex}}
 
-    forms = {
+    forms: dict[str, Callable[[str], bytes]] = {
         "not-json": lambda key: b"\xff" + key.encode(),
         "not-an-object": lambda key: json.dumps([key]).encode(),
         "cut-short": lambda key: message(key)[:-20],
