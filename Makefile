@@ -8,8 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # With a driver, the frameworks' CUDA builds.
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
-CUDA_TENSORFLOW := $(if $(HAS_GPU),'tensorflow[and-cuda]')
-CUDA_JAX := $(if $(HAS_GPU),'jax[cuda12]')
+CUDA := $(if $(HAS_GPU),-cuda)
 
 .PHONY: demo test test-slow test-all lint bench programs
 
@@ -41,13 +40,13 @@ $(BIN)/uv:
 	$(BIN)/pip install --quiet uv
 
 .venv/demo.done: pyproject.toml | $(BIN)/uv
-	$(INSTALL) -e '.[tensorflow,flower]' $(CUDA_TENSORFLOW)
+	$(INSTALL) -e '.[tensorflow$(CUDA),flower]'
 	touch $@
 
-# PyTorch comes through pip, which honours a locally configured CPU build and so may spare 3 GB.
+# With no card, PyTorch comes through pip, which honours a locally configured CPU build and so may spare 3 GB.
 .venv/dev.done: pyproject.toml | $(BIN)/uv
-	$(BIN)/pip install --quiet --no-compile torch==2.13.0
-	$(INSTALL) -e '.[dev]' $(CUDA_TENSORFLOW) $(CUDA_JAX)
+	$(if $(HAS_GPU),,$(BIN)/pip install --quiet --no-compile torch==2.13.0)
+	$(INSTALL) -e '.[dev$(CUDA)]'
 	touch $@
 
 .venv/redis.done: | $(BIN)/uv
@@ -56,6 +55,7 @@ $(BIN)/uv:
 
 # After Redis, since apt-get runs only one at a time.
 .venv/test-tools.done: | .venv/redis.done
+	.ci/provide gcc
 	.ci/provide mediamtx || test -z "$$CI"
 	.ci/provide chromium chromium-browser google-chrome || test -z "$$CI"
 	touch $@

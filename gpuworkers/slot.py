@@ -58,4 +58,5 @@ class Slot:
         return {
             "sess_options": session,
             "providers": [("CUDAExecutionProvider", cuda), "CPUExecutionProvider"],
+            "enable_fallback": False,
         }

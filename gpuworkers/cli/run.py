@@ -1,8 +1,10 @@
 """`gpuworkers run`"""
 
+import logging
 import os
 import shutil
 import signal
+import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,12 +12,16 @@ from pathlib import Path
 
 import click
 
-from ..errors import ConfigError
-from ..frameworks.pinning import changed, job_environment
+from ..errors import ConfigError, OutOfMemoryError
+from ..frameworks.pinning import changed, job_environment, job_limits
+from ..frameworks.programs import why_uncapped
 from ..processes.tether import Tether
 from ..settings.schema import MODEL_KEYS, check_table
+from ..slots.booking import POLL_SECONDS, Booking
 from ..slots.job import JobSlot, job_slot
 from .invocation import Invocation
+
+logger = logging.getLogger(__name__)
 
 _FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
@@ -31,6 +37,7 @@ _FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
     "--gpu", "gpus", metavar="INDEX|UUID", multiple=True, help="Choose only among these. May be repeated."
 )
 @click.option("--no-wait", is_flag=True, help="Fail if there is no room now.")
+@click.option("--enforce", is_flag=True, help="End the program if NVML shows it past memory + overhead.")
 @click.argument("program", metavar="-- PROGRAM [ARGS]...", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.pass_obj
 def command(
@@ -40,6 +47,7 @@ def command(
     count: int,
     gpus: tuple[str, ...],
     no_wait: bool,
+    enforce: bool,
     program: tuple[str, ...],
 ) -> None:
     """Give any program a slot from the workers' ledger, and return its exit status."""
@@ -50,8 +58,12 @@ def command(
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     with job_slot(
-        invocation.runtime, _name(program), **sizes, count=count, gpus=gpus, wait=not no_wait
+        invocation.runtime, _name(program), **sizes, count=count, gpus=gpus, wait=not no_wait, enforce=enforce
     ) as job:
+        if job.booking.cards and (warning := why_uncapped(program)):
+            logger.warning(
+                "%s%s", warning, "" if enforce else " --enforce ends a job that outgrows its slot."
+            )
         status = _run(program, job)
     sys.exit(status if status >= 0 else 128 - status)
 
@@ -59,7 +71,7 @@ def command(
 def _run(program: Sequence[str], job: JobSlot) -> int:
     # In a terminal's foreground the program stays in this group: it can read, and hears Ctrl-C by itself.
     interactive = _in_foreground()
-    environment = changed(os.environ, job_environment(job.slot, job.booking.cards))
+    environment = changed(os.environ, job_environment(job_limits(job.slot, job.booking.cards)))
     tether = Tether()
     try:
         process = tether.spawn(list(program), environment, own_session=not interactive)
@@ -69,11 +81,21 @@ def _run(program: Sequence[str], job: JobSlot) -> int:
             signal.signal(
                 number, (lambda *_: None) if heard else lambda number, _: process.send_signal(number)
             )
-        return process.wait()
+        return _enforced(process, job.booking) if job.booking.request.enforce else process.wait()
     except OSError as error:
         raise ConfigError(f"Cannot run {program[0]!r}: {error.strerror}.") from None
     finally:
         tether.cut()
+
+
+def _enforced(process: "subprocess.Popen[bytes]", booking: Booking) -> int:
+    """Wait for the program, or raise as soon as it has outgrown its slot."""
+    while (overrun := booking.overrun()) is None:
+        with suppress(subprocess.TimeoutExpired):
+            status = process.wait(POLL_SECONDS)
+            booking.warn_if_unenforced()
+            return status
+    raise OutOfMemoryError(overrun)
 
 
 def _in_foreground() -> bool:

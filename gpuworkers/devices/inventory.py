@@ -50,6 +50,11 @@ class Inventory:
         device = self._devices[uuid]
         return {} if device.handle is None else self.nvml.processes(device)
 
+    def lists_processes(self, uuid: str) -> bool:
+        """Whether NVML can give a figure for each process on this card."""
+        device = self._devices[uuid]
+        return device.handle is not None and self.nvml.lists_processes(device)
+
     def _discover(self) -> list[Device]:
         wanted = visibility.entries(os.environ.get("CUDA_VISIBLE_DEVICES"))
         if wanted == []:

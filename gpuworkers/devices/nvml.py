@@ -67,6 +67,10 @@ class Nvml:
         listed = self._optional(lambda: self._api.nvmlDeviceGetComputeRunningProcesses(device.handle))
         return {process.pid: process.usedGpuMemory for process in listed or () if process.usedGpuMemory}
 
+    def lists_processes(self, device: Device) -> bool:
+        listed = self._optional(lambda: self._api.nvmlDeviceGetComputeRunningProcesses(device.handle))
+        return listed is not None and all(process.usedGpuMemory is not None for process in listed)
+
     def driver_version(self) -> str | None:
         return self._text(lambda: self._api.nvmlSystemGetDriverVersion())
 

@@ -1,10 +1,13 @@
 """What an inherited CUDA_VISIBLE_DEVICES grants."""
 
+import logging
 from collections.abc import Sequence
 from itertools import takewhile
 
 from ..errors import ConfigError
 from .nvml import Device
+
+logger = logging.getLogger(__name__)
 
 _NOTHING = ("", "-1", "nodevfiles", "none", "void")
 
@@ -18,6 +21,7 @@ def entries(value: str | None) -> list[str] | None:
 
 
 def granted(devices: Sequence[Device], wanted: Sequence[str]) -> list[Device]:
+    """The devices that `wanted` names, up to the first entry that is not here, as CUDA reads it."""
     # CUDA numbers only the GPUs that it can open, while NVML keeps the host's indices.
     indices = sorted({device.index for device in devices})
     found: dict[tuple[int, str], Device] = {}
@@ -36,9 +40,11 @@ def granted(devices: Sequence[Device], wanted: Sequence[str]) -> list[Device]:
             matches = [device for device in devices if name in (device.uuid, *device.aliases)]
         if not matches:
             here = ", ".join(f"{device.index} ({device.uuid})" for device in devices) or "none"
-            raise ConfigError(
-                f"CUDA_VISIBLE_DEVICES names {entry!r}, which is not here. This host has: {here}."
-            )
+            absent = f"CUDA_VISIBLE_DEVICES names {entry!r}, which is not here. This host has: {here}."
+            if not found:  # CUDA would see no card, and the model would run on the CPU.
+                raise ConfigError(absent)
+            logger.warning("%s Only the entries before it are used.", absent)
+            break
         found |= {(device.index, device.uuid): device for device in matches}
     return list(found.values())
 

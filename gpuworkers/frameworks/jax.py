@@ -22,7 +22,7 @@ class Jax(Framework):
         bridge = sys.modules.get("jax._src.xla_bridge")
         return bridge is not None and bool(bridge.backends_are_initialized())
 
-    def cap(self, slot: Slot) -> None:
+    def start(self, slot: Slot) -> None:
         self.verify(None)  # Starting the back end now fixes the fraction before user code can change it.
 
     def verify(self, model: object) -> None:

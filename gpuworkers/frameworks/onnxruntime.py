@@ -12,11 +12,13 @@ _NO_LIMIT = 2**63
 
 
 class OnnxRuntime(Framework):
-    def cap(self, slot: Slot) -> None:
+    def start(self, slot: Slot) -> None:
         import onnxruntime
 
         if _CUDA not in onnxruntime.get_available_providers():
             raise not_on_card("ONNX Runtime", "Install `onnxruntime-gpu` in place of `onnxruntime`.")
+        if hasattr(onnxruntime, "preload_dlls"):  # From 1.21. Without it, CUDA from pip is not found.
+            onnxruntime.preload_dlls()
 
     def verify(self, model: object) -> None:
         remedy = "Make it with InferenceSession(path, **slot.onnxruntime_kwargs())."
@@ -27,6 +29,10 @@ class OnnxRuntime(Framework):
         for session in on_card:
             if int(session.get_provider_options()[_CUDA].get("gpu_mem_limit", _NO_LIMIT)) >= _NO_LIMIT:
                 raise DeviceError(f"An ONNX Runtime session has no memory cap. {remedy}")
+            session.disable_fallback()  # Or its provider's first failure would move it to the CPU for good.
+
+    def is_fatal(self, error: BaseException) -> bool:
+        return type(error).__name__ == "EPFail"
 
     def probe(self) -> None:
         import numpy

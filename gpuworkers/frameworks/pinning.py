@@ -1,29 +1,50 @@
 """Pins and caps a process to its slot."""
 
-import ctypes
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from ..devices.cpu import thread_environment
 from ..errors import DeviceError
 from ..scheduling.accounting import Card
 from ..slot import Slot
-from . import ADAPTERS
+from . import ADAPTERS, cuda
+from .caps import Limits
+from .caps.limits import VARIABLE as LIMITS_VARIABLE
+from .caps.torch import with_option
 
 Changes = Mapping[str, str | None]
 
+_STARTUP_FOLDER = Path(__file__).parent / "caps" / "startup"
+
 
 def model_environment(slot: Slot, cards: Sequence[Card]) -> Changes:
-    return {**_pin(cards), **thread_environment(slot.threads), **ADAPTERS[slot.framework].environment(slot)}
+    return {
+        **_pin(cards),
+        **thread_environment(slot.threads),
+        **ADAPTERS[slot.framework].environment(slot),
+        LIMITS_VARIABLE: None,  # Those of a job that started the worker.
+    }
 
 
-def job_environment(slot: Slot, cards: Sequence[Card]) -> Changes:
+def job_limits(slot: Slot, cards: Sequence[Card]) -> Limits:
     """The caps of every framework, for a program that may use any."""
-    changes = _pin(cards)
+    variables: dict[str, str | None] = {"CUPY_GPU_MEMORY_LIMIT": str(slot.memory_limit)} if cards else {}
     for adapter in ADAPTERS.values():
-        changes |= adapter.job_environment(slot)
-    return changes
+        variables |= adapter.environment(slot)
+    return Limits(_pins(cards), slot.memory_limit, slot.memory_fraction, variables, job=True)
+
+
+def job_environment(limits: Limits) -> Changes:
+    """Each Python that starts in it holds itself to `limits`. In other programs, only the variables cap."""
+    changes = {"CUDA_VISIBLE_DEVICES": ",".join(limits.cards), **limits.variables}
+    if not limits.cards:
+        return changes
+    search_path = os.pathsep.join(filter(None, [str(_STARTUP_FOLDER), os.environ.get("PYTHONPATH")]))
+    return (
+        changes | with_option(limits.fraction) | {LIMITS_VARIABLE: limits.dump(), "PYTHONPATH": search_path}
+    )
 
 
 def changed(environment: Mapping[str, str], changes: Changes) -> dict[str, str]:
@@ -39,13 +60,7 @@ def set_environment(changes: Changes) -> None:
 
 
 def cuda_has_started() -> bool:
-    if any(adapter.has_started_cuda() for adapter in ADAPTERS.values()):
-        return True
-    try:
-        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)  # Fails until cuInit has run.
+    return any(adapter.has_started_cuda() for adapter in ADAPTERS.values()) or cuda.driver_has_started()
 
 
 def pin_this_process(slot: Slot, changes: Changes, remedy: str) -> None:
@@ -57,5 +72,19 @@ def pin_this_process(slot: Slot, changes: Changes, remedy: str) -> None:
         sys.modules["torch"].set_num_threads(slot.threads)
 
 
+def require_pin() -> None:
+    """Raise if something has changed the pin by a way that `os.environ` does not guard."""
+    pin, found = os.environ.get("CUDA_VISIBLE_DEVICES"), cuda.pin_as_cuda_sees_it()
+    if found != pin:
+        raise DeviceError(
+            f"The app, its hook or a library changed CUDA_VISIBLE_DEVICES from {pin!r} to {found!r}, so the "
+            "model may not be on the card that it booked. Remove that, and choose cards with `gpus`."
+        )
+
+
 def _pin(cards: Sequence[Card]) -> dict[str, str | None]:
-    return {"CUDA_VISIBLE_DEVICES": ",".join(card.pin or card.uuid for card in cards)}
+    return {"CUDA_VISIBLE_DEVICES": ",".join(_pins(cards))}
+
+
+def _pins(cards: Sequence[Card]) -> list[str]:
+    return [card.pin or card.uuid for card in cards]

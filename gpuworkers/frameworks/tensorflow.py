@@ -1,45 +1,46 @@
-"""TensorFlow is capped in MiB, through a logical device, before its first op."""
+"""TensorFlow is capped in MiB, through the configuration that it makes its devices from."""
 
-import contextlib
-import ctypes
 import os
 import sys
-from pathlib import Path
 
-from ..settings.units import MiB
 from ..slot import Slot
+from . import cuda
 from .base import Framework, not_on_card
 
-_BINDING_ALLOCATOR: dict[str, str | None] = {"TF_GPU_ALLOCATOR": None}  # cuda_malloc_async ignores the cap.
 _CACHE_FLAG = "--tf_xla_persistent_cache_directory"
-_REMEDY = "Install `tensorflow[and-cuda]`, and look in its output for the library that it could not load."
+_LIBRARIES = (
+    "libcudart.so.12",
+    "libcublas.so.12",
+    "libcublasLt.so.12",
+    "libcufft.so.11",
+    "libcusolver.so.11",
+    "libcusparse.so.12",
+    "libcudnn.so.9",
+)
+"""TensorFlow passes over the card unless it can load all of these, and does not say which it lacks."""
+_INSTALL = "pip install 'tensorflow[and-cuda]'"
 
 
 class TensorFlow(Framework):
     def environment(self, slot: Slot) -> dict[str, str | None]:
-        # Where XLA keeps what it compiles is read when the cap is set, which is too early for a hook.
-        flags = os.environ.get("TF_XLA_FLAGS", "")
-        if slot.gpu is not None and _CACHE_FLAG not in flags:
-            return _BINDING_ALLOCATOR | {"TF_XLA_FLAGS": f'{flags} {_CACHE_FLAG}="{slot.cache_dir / "xla"}"'}
-        return dict(_BINDING_ALLOCATOR)
-
-    def job_environment(self, slot: Slot) -> dict[str, str | None]:
-        return _BINDING_ALLOCATOR | {"TF_PER_DEVICE_MEMORY_LIMIT_MB": str(slot.memory_limit // MiB)}
+        return {"TF_GPU_ALLOCATOR": None}  # cuda_malloc_async ignores the cap.
 
     def has_started_cuda(self) -> bool:
         context = sys.modules.get("tensorflow.python.eager.context")
         current = context.context_safe() if context else None
         return current is not None and current._physical_devices is not None
 
-    def cap(self, slot: Slot) -> None:
-        _load_cusolver()
+    def start(self, slot: Slot) -> None:
         import tensorflow as tf
 
-        gpus = tf.config.list_physical_devices("GPU")
-        if not gpus:
-            raise not_on_card("TensorFlow", _REMEDY)
-        limit = tf.config.LogicalDeviceConfiguration(memory_limit=slot.memory_limit // MiB)
-        tf.config.set_logical_device_configuration(gpus[0], [limit])
+        # XLA reads its flags when the devices are first listed, which is too early for a hook. It refuses
+        # what it compiled for another kind of card, and does not compile it again.
+        flags = os.environ.get("TF_XLA_FLAGS", "")
+        if _CACHE_FLAG not in flags and (capability := cuda.compute_capability()):
+            folder = slot.cache_dir / f"xla-{tf.__version__}-capability-{capability}"
+            os.environ["TF_XLA_FLAGS"] = f'{flags} {_CACHE_FLAG}="{folder}"'
+        if not tf.config.list_physical_devices("GPU"):
+            raise not_on_card("TensorFlow", _why_no_card(tf.test.is_built_with_cuda()))
 
     def verify(self, model: object) -> None:
         import tensorflow as tf
@@ -48,7 +49,7 @@ class TensorFlow(Framework):
         with tf.device("/GPU:0"):
             tensor = tf.ones(2) + 1
         if "GPU" not in tensor.device:
-            raise not_on_card("TensorFlow", _REMEDY)
+            raise not_on_card("TensorFlow", "The app or its hook hides it, as set_visible_devices([]) does.")
 
     def probe(self) -> None:
         import tensorflow as tf
@@ -66,9 +67,14 @@ class TensorFlow(Framework):
         return int(tf.config.experimental.get_memory_info("GPU:0")["peak"])
 
 
-def _load_cusolver() -> None:
-    """TensorFlow 2.21 leaves this wheel's folder off its search path, and then falls back to the CPU."""
-    for folder in sys.path:
-        for library in Path(folder).glob("nvidia/cusolver/lib/libcusolver.so.*"):
-            with contextlib.suppress(OSError):
-                ctypes.CDLL(str(library))
+def _why_no_card(is_cuda_build: bool) -> str:
+    if not is_cuda_build:
+        return f"This build has no CUDA support. Replace it: {_INSTALL}."
+    if cuda.missing_libraries([cuda.DRIVER]):
+        return (
+            f"It cannot load the driver's {cuda.DRIVER}. Install NVIDIA's driver; "
+            "a container needs the `compute` driver capability."
+        )
+    if missing := cuda.missing_libraries(_LIBRARIES):
+        return f"It cannot load {', '.join(missing)}. Install its CUDA libraries: {_INSTALL}."
+    return "Its libraries load, so check that the driver supports CUDA 12, and read TensorFlow's own output."

@@ -1,7 +1,6 @@
 """PyTorch is capped by a fraction of the card, which reserves nothing."""
 
 import logging
-import os
 import sys
 
 from ..slot import Slot
@@ -11,26 +10,15 @@ logger = logging.getLogger(__name__)
 
 
 class Torch(Framework):
-    def job_environment(self, slot: Slot) -> dict[str, str | None]:
-        if slot.memory_fraction is None:
-            return {}
-        # The older name hides the newer one when both are set.
-        name = (
-            "PYTORCH_CUDA_ALLOC_CONF" if os.environ.get("PYTORCH_CUDA_ALLOC_CONF") else "PYTORCH_ALLOC_CONF"
-        )
-        options = [os.environ.get(name), f"per_process_memory_fraction:{slot.memory_fraction:.6f}"]
-        return {name: ",".join(filter(None, options))}
-
     def has_started_cuda(self) -> bool:
         return "torch" in sys.modules and bool(sys.modules["torch"].cuda.is_initialized())
 
-    def cap(self, slot: Slot) -> None:
+    def start(self, slot: Slot) -> None:
         import torch
 
         if not torch.cuda.is_available():
             raise not_on_card("PyTorch", "Install a CUDA build of torch that suits this driver.")
-        total = torch.cuda.get_device_properties(0).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, slot.memory_limit / total), 0)
+        torch.cuda.init()
 
     def verify(self, model: object) -> None:
         import torch

@@ -9,6 +9,7 @@ from pathlib import Path
 from ..errors import GpuWorkersError, LoadError
 from ..frameworks import ADAPTERS
 from ..frameworks.base import Framework, is_out_of_memory
+from ..frameworks.pinning import require_pin
 from ..runtime import Runtime
 from ..settings.units import format_size
 from ..slot import Slot
@@ -25,6 +26,7 @@ def load_model(runtime: Runtime, slot: Slot) -> object:
     # This process outlives SIGTERM. A fork that did so too would make `multiprocessing` wait for it for ever.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     model = runtime.models[slot.name](replace(slot, options=runtime.model(slot.name).options))
+    require_pin()
     adapter_for(slot).verify(model)
     runtime.loaded[slot.name] = model
     for spec in runtime.tasks_of(slot.name):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ..devices.inventory import Inventory
 from ..errors import GpuWorkersError
+from ..frameworks.cuda import clashing_wheels
 from ..processes.heartbeat import HEARTBEAT_FOLDER
 from ..runtime import Runtime
 from ..scheduling.accounting import Account, Card, no_room
@@ -28,6 +29,8 @@ def examine(runtime: Runtime) -> Iterator[Finding]:
             yield Finding(f"model {model.name}", "skipped", "It needs the devices.")
     else:
         yield from _devices(runtime, inventory, cards)
+        yield from _wheels(cards)
+        yield from _enforcement(inventory, cards, models)
         yield from (_model(runtime, inventory, cards, model) for model in models)
     yield _state_folder()
     yield from check_broker(runtime)
@@ -51,6 +54,28 @@ def _devices(runtime: Runtime, inventory: Inventory, cards: Sequence[Card]) -> I
     for card in cards:
         memory = f"{format_size(card.used)} of {format_size(card.total)} in use"
         yield Finding("devices", "ok", f"{card.label}, {card.name} ({card.uuid}): {memory}.")
+
+
+def _wheels(cards: Sequence[Card]) -> Iterator[Finding]:
+    for names in clashing_wheels() if cards else ():
+        yield Finding(
+            "CUDA wheels",
+            "warning",
+            f"{' and '.join(names)} have overwritten each other's libraries. Make a new environment whose "
+            "frameworks all use one major version of CUDA. TensorFlow needs 12, as does PyTorch up to 2.10.",
+        )
+
+
+def _enforcement(
+    inventory: Inventory, cards: Sequence[Card], models: Sequence[ModelSettings]
+) -> Iterator[Finding]:
+    names = ", ".join(model.name for model in models if model.enforce)
+    unlisted = ", ".join(card.label for card in cards if not inventory.lists_processes(card.uuid))
+    if names and unlisted:
+        message = (
+            f"NVML has no figures for processes on {unlisted}, so the slots of {names} cannot be enforced."
+        )
+        yield Finding("enforce", "warning", f"{message} Their frameworks' caps still hold.")
 
 
 def _model(runtime: Runtime, inventory: Inventory, granted: Sequence[Card], model: ModelSettings) -> Finding:

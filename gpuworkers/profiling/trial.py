@@ -114,7 +114,9 @@ def loaded(runtime: Runtime, inventory: Inventory, slot: Slot) -> Iterator[Trial
     """The model in a fresh process, which is gone when the block ends."""
     cards = inventory.cards([slot.gpu] if slot.gpu else [])
     # TensorFlow does not say how large its pool is. Without growth, it is the whole cap.
-    environment = changed(os.environ, {**model_environment(slot, cards), "TF_FORCE_GPU_ALLOW_GROWTH": None})
+    environment = changed(
+        os.environ, {**model_environment(slot, cards), "TF_FORCE_GPU_ALLOW_GROWTH": "false"}
+    )
     gauge, tether = Gauge(inventory, slot.gpu), Tether()
     link, theirs = multiprocessing.Pipe()
     process = None

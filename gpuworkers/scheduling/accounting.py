@@ -1,10 +1,11 @@
 """Who holds what on a card, and how much is left to hand out."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..settings.units import format_size
+from ..settings.units import MiB, format_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,13 @@ class Claim:
     """What other programs held when that load began, or else at its last report."""
     job: bool = False
     """Taken by `run` or `reserve`, and not by a worker."""
+    booked: int | None = None
+    """What was asked for, where `size` has since been raised to cover what its processes hold."""
+
+    @property
+    def excess(self) -> int:
+        """What its processes hold beyond what was asked for."""
+        return max(0, (self.held or 0) - (self.booked or self.size))
 
 
 def other_programs(used: int, claims: Sequence[Claim]) -> int:
@@ -98,18 +106,55 @@ class Account:
 
 
 def no_room(name: str, memory: int, overhead: int, accounts: Sequence[Account], count: int = 1) -> str:
-    """Why a slot was refused, with the sums."""
+    """Why a slot was refused: what it needs, what holds each card's memory, and what would help."""
     size = memory + overhead
     need = (
         f"{name} needs {format_size(size)} (memory {format_size(memory)} + overhead {format_size(overhead)})"
     )
     if count > 1:
         need += f" on each of {count} cards"
-    if sum(account.capacity >= size for account in accounts) < count:
-        need, remedy = (
-            f"{need} and can never fit here",
-            "Lower `memory`, or use a host with larger or more cards.",
-        )
+    large_enough = [account for account in accounts if account.capacity >= size]
+    if len(large_enough) < count:
+        need += " and can never fit here"
+    if len(accounts) < count:
+        remedies = [f"ask for {len(accounts)}", "grant this process more cards"]
+    elif len(large_enough) < count:
+        most = sorted(account.capacity for account in accounts)[-count] - overhead
+        remedies = [*_lower_memory(most), "use a larger card" if count == 1 else "use larger cards"]
     else:
-        remedy = "Lower `memory` or free a card."
-    return f"{need}; {'; '.join(account.sums() for account in accounts)}. {remedy}"
+        most = sorted(account.free for account in accounts)[-count] - overhead
+        short = [account for account in large_enough if account.free < size]
+        remedies = [*_lower_memory(most), *_make_room(name, size, short), "add a card"]
+    advice = ", or ".join(remedies)
+    return f"{need}; {'; '.join(account.sums() for account in accounts)}. {advice[0].upper()}{advice[1:]}."
+
+
+def _lower_memory(most: int) -> list[str]:
+    """In whole MiB, since a figure that was rounded up would be refused again."""
+    return [f"lower `memory` to {most // MiB}MiB"] if most >= MiB else []
+
+
+def _make_room(name: str, size: int, accounts: Sequence[Account]) -> list[str]:
+    """What to do about each kind of holder that would free enough by itself; failing that, about them all."""
+
+    def held(account: Account) -> dict[str, int]:
+        by_kind = Counter({"other": account.others})
+        for claim in account.claims:
+            by_kind["job" if claim.job else "replica" if claim.name == name else "model"] += claim.size
+        return +by_kind
+
+    def names(*, job: bool) -> str:
+        claims = [claim for account in accounts for claim in account.claims if claim.job == job]
+        return " or ".join(sorted({claim.name for claim in claims if job or claim.name != name}))
+
+    remedies = {
+        "replica": f"run fewer replicas of {name}",
+        "model": f"stop {names(job=False)} or give it an `idle_timeout`",
+        "job": f"wait for {names(job=True)} to end",
+        "other": "stop the other programs, which `nvidia-smi` lists",
+    }
+    holders = [(kind, each.free + part >= size) for each in accounts for kind, part in held(each).items()]
+    if enough := {kind for kind, is_enough in holders if is_enough}:
+        return [text for kind, text in remedies.items() if kind in enough]
+    present = {kind for kind, _ in holders}
+    return [" and ".join(text for kind, text in remedies.items() if kind in present)] if present else []

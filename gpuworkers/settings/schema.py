@@ -44,6 +44,7 @@ class ModelSettings:
     idle_timeout: float | None = None
     load_timeout: float = 900.0
     max_tasks: int | None = None
+    enforce: bool = False
     options: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -82,12 +83,15 @@ def check_table(table: object, parsers: Mapping[str, Parser], where: str) -> dic
     return checked
 
 
+def default_overhead(framework: str) -> int:
+    return TENSORFLOW_OVERHEAD_BYTES if framework == "tensorflow" else DEFAULT_OVERHEAD_BYTES
+
+
 def model_settings(name: str, declared: Mapping[str, Any], override: Mapping[str, Any]) -> ModelSettings:
     """Lay the config file's checked values over the decorator's."""
     values = {**declared, **override}
     values["options"] = {**declared.get("options", {}), **override.get("options", {})}
-    is_tensorflow = values["framework"] == "tensorflow"
-    values.setdefault("overhead", TENSORFLOW_OVERHEAD_BYTES if is_tensorflow else DEFAULT_OVERHEAD_BYTES)
+    values.setdefault("overhead", default_overhead(values["framework"]))
     replicas = values.get("replicas", 1)
     if not isinstance(replicas, Replicas):
         # A plain count names no minimum, so an idle timeout may park every replica.
@@ -184,6 +188,7 @@ MODEL_KEYS: Mapping[str, Parser] = {
     "idle_timeout": _duration_from(0.1),
     "load_timeout": _duration_from(1),
     "max_tasks": whole_number(1),
+    "enforce": _flag,
     "options": as_table,
 }
 DEVICE_KEYS: Mapping[str, Parser] = {"index": whole_number(0), "memory": parse_memory}

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import Any
 
 from ..broker.ledger import Entry, Ledger, LedgerSnapshot
 from ..broker.registry import Registry
@@ -38,6 +39,8 @@ class SlotRequest:
     prefer: str | None = None
     most_replicas: int | None = None
     """A lapsed slot is not taken back once others have made up this many."""
+    enforce: bool = False
+    """Whether its holder ends a process that outgrows the slot."""
 
     @property
     def size(self) -> int:
@@ -54,6 +57,11 @@ class Answer(Enum):
 
 
 class Booking:
+    """One holder's entries in the ledger, and NVML's view of the processes that use them.
+
+    Any thread may call it. Every method may wait for Redis or NVML, except that `overrun` needs only NVML.
+    """
+
     def __init__(self, runtime: Runtime, inventory: Inventory, holder: str, request: SlotRequest) -> None:
         self.request = request
         self.cards: list[Card] = []
@@ -73,6 +81,7 @@ class Booking:
         self._claims: dict[str, Claim] = {}
         self._usage: dict[str, Usage] = {}
         self._loaded: tuple[int, float] | None = None
+        self._enforcement_known = False
 
     @property
     def in_line(self) -> bool:
@@ -154,7 +163,44 @@ class Booking:
         """The process is ending or has ended, and another may load into the same slot."""
         with self._lock:
             self._watch_afresh()
-            self._claims = {card: replace(claim, held=None) for card, claim in self._claims.items()}
+            # Without `enforce`, a raised slot stays so, since the next process will need as much.
+            as_booked: dict[str, Any] = {"size": self.request.size} if self.request.enforce else {}
+            self._claims = {
+                card: replace(each, held=None, **as_booked) for card, each in self._claims.items()
+            }
+
+    def overrun(self) -> str | None:
+        """With `enforce`, why the loaded process must be ended, if NVML shows it past its slot."""
+        request, loaded, usages = self.request, self._loaded, self._usage
+        if not request.enforce or loaded is None:
+            return None
+        pid, since = loaded
+        for card in self.cards:
+            usage = usages.get(card.uuid)
+            held = usage.by_process(pid, self._inventory.processes(card.uuid)) if usage else None
+            self._enforcement_known |= held is not None
+            if held is not None and held > request.size:
+                return (
+                    f"{request.name} held {held // MiB:,} MiB on {card.label}, past its slot of "
+                    f"{request.size // MiB:,} MiB (memory {format_size(request.memory)} + overhead "
+                    f"{format_size(request.overhead)}), and was ended since `enforce` is on. "
+                    "Raise its `memory` or `overhead`, or make it use less."
+                )
+        listed = bool(self.cards) and all(self._inventory.lists_processes(card.uuid) for card in self.cards)
+        if not listed or time.monotonic() - since >= SETTLE_SECONDS:
+            self.warn_if_unenforced()
+        return None
+
+    def warn_if_unenforced(self) -> None:
+        """Say once that `enforce` has had no figure to go by. On the CPU there is nothing to enforce."""
+        if self.request.enforce and self.cards and not self._enforcement_known:
+            self._enforcement_known = True
+            logger.warning(
+                "The slot of %s cannot be enforced while NVML has no figures for its process. Either it has "
+                "not used the card, or this is WSL2 or a container that needs the host's process ids "
+                "(docker run --pid=host).",
+                self.request.name,
+            )
 
     def readings(self) -> tuple[Card, ...]:
         with suppress(DeviceError):
@@ -262,11 +308,13 @@ class Booking:
         if claim.held is None or abs(held - claim.held) >= REPORT_STEP_BYTES:
             claim = replace(claim, held=held)
         if held > claim.size:
-            logger.warning(
-                "%s holds %s more than its slot of %s on %s. The slot is raised. Give it more `overhead`.",
-                *(claim.name, format_size(held - claim.size), format_size(claim.size), card.label),
-            )
-            claim = replace(claim, size=held + REPORT_STEP_BYTES, held=held)
+            if not self.request.enforce:
+                logger.warning(
+                    "%s holds %s more than its slot of %s on %s. The slot is raised. "
+                    "Give it more `overhead`, or use `enforce` to end it.",
+                    *(claim.name, format_size(held - claim.size), format_size(claim.size), card.label),
+                )
+            claim = replace(claim, size=held + REPORT_STEP_BYTES, held=held, booked=self.request.size)
         theirs = other_programs(card.used, [*others, claim])
         is_news = abs(theirs - claim.others_before) >= REPORT_STEP_BYTES
         return replace(claim, others_before=theirs) if is_news else claim

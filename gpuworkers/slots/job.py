@@ -37,11 +37,17 @@ def job_slot(
     count: int = 1,
     gpus: Sequence[str] = (),
     wait: bool = True,
+    enforce: bool = False,
 ) -> Iterator[JobSlot]:
     """Hold a slot on each of `count` cards for the length of the block."""
     inventory = Inventory(runtime.settings)
     request = SlotRequest(
-        name=name, memory=memory, overhead=overhead, cards=inventory.select(gpus), count=count
+        name=name,
+        memory=memory,
+        overhead=overhead,
+        cards=inventory.select(gpus),
+        count=count,
+        enforce=enforce,
     )
     warned = False
 

@@ -45,10 +45,7 @@ class Backend(ABC):
 
 class TensorFlow(Backend):
     def _configure(self, cache_dir: Path) -> None:
-        # TensorFlow reads this once, when it first lists its devices.
-        flags = os.environ.get("TF_XLA_FLAGS", "")
-        if "tf_xla_persistent_cache_directory" not in flags:
-            os.environ["TF_XLA_FLAGS"] = f'{flags} --tf_xla_persistent_cache_directory="{cache_dir / "xla"}"'
+        """XLA compiles only on a card, where the worker has given it a cache for that kind of card."""
 
     def _forbid_tf32(self) -> None:
         import tensorflow as tf

@@ -33,11 +33,18 @@ def has_its_own_app(page):
 
 @pytest.mark.parametrize("page", [*filter(has_its_own_app, PAGES)], ids=lambda page: page.name)
 def test_a_page_with_its_own_app_runs(site, page):
-    app, *uses = blocks(page, "python")
-    (site.folder / "shop.py").write_text(app)
+    """Blocks before the app make its files. The README has only the framework that `make demo` installs."""
+    sources = blocks(page, "python")
+    place = next(place for place, source in enumerate(sources) if source.startswith("# shop.py"))
+    if page.name == "README.md":
+        for name in ("torch", "jax", "onnxruntime"):
+            (site.folder / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
+        site.env["PYTHONPATH"] = str(site.folder)
+    run_each(site, sources[:place])
+    (site.folder / "shop.py").write_text(sources[place])
     site.name = "shop"
     site.up()
-    run_each(site, uses)
+    run_each(site, sources[place + 1 :])
 
 
 def test_the_other_pages_run_against_the_ready_made_app(ready_made):

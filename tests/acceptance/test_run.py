@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from tests.support.cards import GiB
+from tests.support.cards import GiB, MiB
 from tests.support.waiting import PATIENCE_SECONDS, is_running, until
 
 APP = """
@@ -111,8 +111,89 @@ def test_the_program_is_pinned_and_capped_on_each_of_its_cards(site):
     assert sorted(seen["CUDA_VISIBLE_DEVICES"].split(",")) == cards.uuids[1:]
     assert seen["PYTORCH_CUDA_ALLOC_CONF"] == "expandable_segments:True,per_process_memory_fraction:0.125000"
     assert float(seen["XLA_CLIENT_MEM_FRACTION"]) == 0.125
-    assert seen["TF_PER_DEVICE_MEMORY_LIMIT_MB"] == "3072"
+    assert seen["CUPY_GPU_MEMORY_LIMIT"] == str(3 * GiB)
     assert "XLA_PYTHON_CLIENT_MEM_FRACTION" not in seen
+
+
+@pytest.mark.parametrize(
+    "command", [[sys.executable, "script.py"], ["sh", "-c", "CUDA_VISIBLE_DEVICES=0 python script.py"]]
+)
+def test_a_script_on_an_older_pytorch_cannot_leave_its_card_or_raise_its_cap(site, command):
+    cards = open_shop(site, 2, 12)
+    (site.folder / "script.py").write_text(
+        textwrap.dedent("""
+        import json, os
+        os.environ.update(CUDA_VISIBLE_DEVICES="0,1", XLA_PYTHON_CLIENT_MEM_FRACTION=".9")
+        import torch
+        started_by_import = torch.cuda.is_initialized()
+        torch.empty(1)
+        fractions = [torch.state.fraction]
+        for fraction in (0.125, 1.0):
+            torch.cuda.set_per_process_memory_fraction(fraction)
+            fractions.append(torch.state.fraction)
+        jax = [value for name, value in os.environ.items() if name.endswith("CLIENT_MEM_FRACTION")]
+        print(json.dumps([started_by_import, torch.state.pin, fractions, jax]))
+        """)
+    )
+
+    done = site.cli("run", "--memory=3GiB", *command, env={"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64"})
+
+    assert json.loads(done.stdout) == [False, cards.uuids[1], [0.25, 0.125, 0.25], ["0.250000"]]
+    assert "PyTorch was asked for 100.0% of a card, and gets the cap of 25.0%" in done.stderr
+    assert ("sh is not a Python program" in done.stderr) == (command[0] == "sh")
+
+
+def test_a_python_without_gpuworkers_is_capped_and_keeps_its_own_sitecustomize(site):
+    open_shop(site, 12)
+    site.run(sys.executable, "-m", "venv", "--without-pip", "bare")
+    (site.folder / "own").mkdir()
+    (site.folder / "own" / "sitecustomize.py").write_text("WHOSE = 'own'")
+    site.env["PYTHONPATH"] += f":{site.folder / 'own'}"
+    source = "import sitecustomize, torch; torch.empty(1); print(sitecustomize.WHOSE, torch.state.fraction)"
+
+    done = site.cli("run", "--memory=3GiB", "bare/bin/python", "-c", source)
+
+    assert (done.stdout, done.stderr) == ("own 0.25\n", "")
+
+
+def test_run_says_that_it_cannot_cap_before_the_job_starts(site):
+    open_shop(site, 12)
+
+    done = site.cli("run", "--memory=3GiB", sys.executable, "-I", "-c", "raise SystemExit('started')")
+
+    assert 0 <= done.stderr.find("Under Python's -I, TensorFlow") < done.stderr.find("started")
+
+
+def hog(site, name, size, *flags):
+    source = f"import pynvml; pynvml.allocate({size}); wait_for({name!r})"
+    command = [sys.executable, "-c", f"from {site.name} import *; {source}"]
+    return site.start("run", "--memory=1GiB", "--overhead=512MiB", *flags, "--", *command)
+
+
+def test_enforce_ends_the_job_that_is_past_its_slot_with_both_numbers_and_no_other(site):
+    cards = open_shop(site, 12)
+    within, tolerated = hog(site, "go", 1536 * MiB, "--enforce"), hog(site, "go", 2 * GiB)
+    until(lambda: cards.held() == [3584 * MiB])
+
+    past = hog(site, "go", 1537 * MiB, "--enforce")
+
+    assert past.wait() == 1
+    assert "held 1,537 MiB on GPU 0, past its slot of 1,536 MiB" in past.output
+    assert (cards.held(), slots(site, cards)) == ([3584 * MiB], [2])
+    site.release("go")
+    assert (within.wait(), tolerated.wait(), within.output) == (0, 0, "")
+
+
+@pytest.mark.parametrize("driver", [{"lacks": ["processes"]}, {"pid_offset": 10**6}], ids=["none", "foreign"])
+def test_with_no_figures_for_its_process_a_job_is_told_that_its_slot_cannot_be_enforced(site, driver):
+    open_shop(site, 12)
+    site.cards(12, **driver)
+    site.release("go")
+
+    job = hog(site, "go", 2 * GiB, "--enforce")
+
+    assert job.wait() == 0
+    assert job.output.count("cannot be enforced") == 1
 
 
 def test_signals_reach_the_program_and_its_status_comes_back(site):

@@ -145,6 +145,35 @@ def test_an_empty_grant_means_the_cpu_and_says_so(site, grant):
     assert "runs on the CPU" in worker.output
 
 
+@POOLS
+def test_an_app_that_assigns_the_pin_stays_on_the_card_that_it_booked(site, pool):
+    cards = site.cards(2, 12)
+    site.redis()
+    site.app("""
+        @gpu.model(memory="3GiB", framework="other")
+        def net(slot):
+            import pynvml
+            for wanted in ("0", "", "0,1"):
+                os.environ["CUDA_VISIBLE_DEVICES"] = wanted
+            pynvml.allocate(2**30)
+    """)
+    worker = site.worker("net", *pool)
+    assert cards.held() == [0, GiB]
+    assert "CUDA_VISIBLE_DEVICES=0,1 is ignored" in worker.output
+
+
+def test_a_library_that_changes_the_pin_in_native_code_fails_the_load(site):
+    site.cards(2, 12)
+    site.redis()
+    site.write_app("""
+        @gpu.model(memory="3GiB", framework="other")
+        def net(slot):
+            import ctypes
+            ctypes.CDLL(None).setenv(b"CUDA_VISIBLE_DEVICES", b"0", 1)
+    """)
+    assert "changed CUDA_VISIBLE_DEVICES from 'GPU-1a" in refusal(site.start_worker("net"))
+
+
 def test_require_gpu_turns_the_cpu_into_an_error(site):
     site.configure("[pool]\nrequire_gpu = true")
     shop(site)

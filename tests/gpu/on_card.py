@@ -45,7 +45,6 @@ def in_onnxruntime(slot):
     import numpy, onnxruntime
     from onnx import TensorProto, helper
 
-    onnxruntime.preload_dlls()
     graph = helper.make_graph(
         [
             helper.make_node("Expand", ["one", "shape"], ["ones"]),
@@ -104,9 +103,10 @@ def brightness(model, shades):
 
 SEES_A_CARD = {
     "torch": "import torch; assert torch.cuda.is_available()",
+    "cupy": "import cupy; assert cupy.cuda.is_available()",
     "jax": "import jax; jax.devices('gpu')",
     "tensorflow": (
-        "from gpuworkers.frameworks.tensorflow import _load_cusolver; _load_cusolver(); "
+        "from gpuworkers.frameworks.caps.tensorflow import load_cusolver; load_cusolver(); "
         "import tensorflow as tf; assert tf.config.list_physical_devices('GPU')"
     ),
     "onnxruntime": (

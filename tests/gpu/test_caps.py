@@ -13,10 +13,8 @@ WITHIN, BEYOND = CAP_BYTES * 3 // 4, CAP_BYTES * 5 // 4
 UNMODIFIED_SCRIPTS = {
     "torch": "import torch; torch.ones({}, dtype=torch.uint8, device='cuda')",
     "jax": "import jax.numpy as jnp; jnp.ones({} // 4, jnp.float32).block_until_ready()",
-    "tensorflow": (
-        "from gpuworkers.frameworks.tensorflow import _load_cusolver; _load_cusolver(); "
-        "import tensorflow as tf; assert 'GPU' in tf.fill([{} // 4], 1.0).device"
-    ),
+    "tensorflow": "import tensorflow as tf; assert 'GPU' in tf.fill([{} // 4], 1.0).device",
+    "cupy": "import cupy; cupy.ones({}, cupy.uint8)",
 }
 
 

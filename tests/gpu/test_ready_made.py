@@ -75,6 +75,6 @@ def test_the_fast_paths_stay_close_under_a_load_of_mixed_files(site, framework):
         for worker in workers:
             assert "JPEGs are decoded on the CPU" not in worker.output
     if framework != "torch":
-        assert list(site.folder.glob(f"home/**/{'jax' if framework == 'jax' else 'xla'}/*")), (
+        assert list(site.folder.glob(f"home/**/{'jax' if framework == 'jax' else 'xla-*'}/*")), (
             "nothing was cached"
         )

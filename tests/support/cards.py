@@ -1,4 +1,4 @@
-"""Describes the cards that the stand-in for NVML shows."""
+"""Describes the cards that the stand-ins for NVML and for the CUDA driver show."""
 
 import json
 from pathlib import Path
@@ -30,7 +30,7 @@ class Cards:
 
     def held(self):
         """The bytes that live processes hold on each card."""
-        paths = [path for path in (self.folder / "use").glob("[0-9]*") if is_running(int(path.name))]
+        paths = [path for path in (self.folder / "use").glob("[0-9]*") if is_running(int(path.stem))]
         uses = [json.loads(path.read_text()) for path in paths]
         return [sum(use["bytes"] for use in uses if use["gpu"] == uuid) for uuid in self.uuids]
 
@@ -44,6 +44,11 @@ class Cards:
         return {"uuid": card_uuid(index), "name": "Stand-in GPU", "total": gib and int(gib * GiB), **card}
 
     def _write(self):
-        draft = self.folder / "driver.new"
-        draft.write_text(json.dumps(self.driver))
-        draft.replace(self.folder / "driver.json")
+        lines = [
+            f"{card['uuid']} {card['total'] or 0} {card.get('foreign', 0)} {card.get('capability', 86)}\n"
+            for card in self.driver["cards"]
+        ]
+        for name, text in (("driver.json", json.dumps(self.driver)), ("driver.txt", "".join(lines))):
+            draft = self.folder / "driver.new"
+            draft.write_text(text)
+            draft.replace(self.folder / name)

@@ -103,3 +103,13 @@ def test_each_alert_fires_when_it_should_and_not_otherwise():
 
 def test_actionlint_accepts_the_workflow():
     validate("actionlint", ".github/workflows/ci.yml")
+
+
+@pytest.mark.slow
+def test_the_development_environment_for_a_card_has_the_wheels_of_one_cuda(tmp_path):
+    command = [sys.executable, "-m", "uv", "pip", "compile", "--quiet", "--no-annotate", "--extra=dev-cuda"]
+    done = subprocess.run([*command, ROOT / "pyproject.toml"], capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    wheels = set(re.findall(r"^(nvidia-[\w-]+)==", done.stdout, re.MULTILINE)) - {"nvidia-ml-py"}
+    assert "nvidia-cudnn-cu12" in wheels
+    assert [name for name in wheels if not name.endswith("-cu12")] == []

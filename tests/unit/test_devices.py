@@ -34,6 +34,12 @@ def test_a_grant_of_nothing_that_is_here_is_an_error_and_not_the_cpu(value, word
         granted(DEVICES, entries(value))
 
 
+@pytest.mark.parametrize("value", ["0,2,1", "GPU-aa,GPU-z,GPU-ab"])
+def test_a_grant_ends_with_a_warning_at_the_first_entry_that_is_not_here(value, caplog):
+    assert granted(DEVICES, entries(value)) == DEVICES[:1]
+    assert f"names {value.split(',')[1]!r}, which is not here" in caplog.text
+
+
 def test_a_jetson_with_no_nvml_has_one_card_pinned_by_index(monkeypatch, tmp_path):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(Nvml, "devices", lambda self: None)

@@ -1,6 +1,7 @@
 """Stands in for the part of a CUDA build of PyTorch that touches the card.
 
 Like the real one it reads its pin once, holds to its memory fraction, and stays broken after an assert.
+Like releases before 2.10, it takes no fraction from the environment.
 """
 
 import os
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 import pynvml
 
 CONTEXT_BYTES = 300 * 2**20
-state = SimpleNamespace(pin=None, fraction=1.0, live=0, peak=0, reserved=0, broken=False)
+state = SimpleNamespace(pin=None, fraction=1.0, live=0, peak=0, reserved=0, broken=False, queued=[])
 
 
 class OutOfMemoryError(RuntimeError):
@@ -20,7 +21,11 @@ def _start():
     if state.pin is None:
         state.pin = os.environ.get("CUDA_VISIBLE_DEVICES") or pynvml.nvmlDeviceGetHandleByIndex(0)
         os.environ["CUDA_VISIBLE_DEVICES"] = state.pin
+        if "per_process_memory_fraction" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", ""):
+            raise RuntimeError("Unrecognized CachingAllocator option: per_process_memory_fraction")
         pynvml.allocate(CONTEXT_BYTES)
+        for call in state.queued:
+            call()
     if state.broken:
         raise RuntimeError("CUDA error: device-side assert triggered")
 
@@ -82,6 +87,12 @@ def _empty_cache():
 nn = SimpleNamespace(Module=type("Module", (), {}))
 cuda = SimpleNamespace(
     is_available=lambda: bool(os.environ.get("CUDA_VISIBLE_DEVICES", "all")),
+    init=_start,
+    _lazy_call=lambda call: call() if state.pin else state.queued.append(call),
+    device_count=lambda: 1,
+    current_device=lambda: 0,
+    set_device=lambda device: None,
+    memory=SimpleNamespace(),
     is_initialized=lambda: state.pin is not None,
     get_device_properties=lambda device: SimpleNamespace(total_memory=_total()),
     set_per_process_memory_fraction=_set_fraction,

@@ -1,6 +1,7 @@
 """Stands in for NVML, from a folder that `tests.support.cards.Cards` writes.
 
 `driver.json` describes the cards. A process that "allocates" writes `use/PID`, which counts while it lives.
+The stand-in CUDA driver writes `use/PID.INDEX` for each card that the process uses.
 """
 
 import json
@@ -54,11 +55,11 @@ def _uses(uuid):
     for path in (_folder() / "use").glob("[0-9]*"):
         try:
             use = json.loads(path.read_text())
-            running = Path(f"/proc/{path.name}/stat").read_text().rpartition(") ")[2][0] != "Z"
+            running = Path(f"/proc/{path.stem}/stat").read_text().rpartition(") ")[2][0] != "Z"
         except OSError:
             continue
         if running and use["gpu"] == uuid and use["time"] <= seen_until:
-            uses[int(path.name)] = use["bytes"]
+            uses[int(path.stem)] = use["bytes"]
     return uses
 
 

@@ -1,0 +1,69 @@
+"""Questions for the CUDA driver and libraries themselves, with no framework in between."""
+
+import ctypes
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+
+DRIVER = "libcuda.so.1"
+_CAPABILITY_ATTRIBUTES = (75, 76)
+
+
+def driver_has_started() -> bool:
+    try:
+        driver = ctypes.CDLL(DRIVER, mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)  # Fails until cuInit has run.
+
+
+def compute_capability() -> str | None:
+    """That of the first visible card, such as "8.6". Asking starts the driver, which reads the pin."""
+    try:
+        driver = ctypes.CDLL(DRIVER)
+    except OSError:
+        return None
+    if driver.cuInit(0):
+        return None
+    parts = [ctypes.c_int() for _ in _CAPABILITY_ATTRIBUTES]
+    for part, attribute in zip(parts, _CAPABILITY_ATTRIBUTES, strict=True):
+        driver.cuDeviceGetAttribute(ctypes.byref(part), attribute, 0)
+    return ".".join(str(part.value) for part in parts)
+
+
+def pin_as_cuda_sees_it() -> str | None:
+    """From the C library, where `os.putenv` and native code write without `os.environ` knowing."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+    value = getenv(b"CUDA_VISIBLE_DEVICES")
+    return None if value is None else os.fsdecode(value)
+
+
+def missing_libraries(names: Iterable[str]) -> list[str]:
+    """Those that load neither from one of NVIDIA's wheels nor from the system's search path."""
+
+    def loads(library: str) -> bool:
+        try:
+            ctypes.CDLL(library)
+        except OSError:
+            return False
+        return True
+
+    def in_wheels(name: str) -> list[str]:
+        return [str(path) for folder in sys.path for path in Path(folder).glob(f"nvidia/*/lib/{name}")]
+
+    return [name for name in names if not any(map(loads, [name, *in_wheels(name)]))]
+
+
+def clashing_wheels() -> list[tuple[str, ...]]:
+    """Each set of NVIDIA's installed wheels that have written the same library, so that only one has it."""
+    owners = defaultdict(set)
+    for wheel in metadata.distributions():
+        if (name := wheel.name or "").startswith("nvidia"):
+            for file in wheel.files or ():
+                if ".so" in file.suffixes:
+                    owners[file.locate()].add(name)
+    return sorted({tuple(sorted(names)) for names in owners.values() if len(names) > 1})

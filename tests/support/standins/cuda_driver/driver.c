@@ -1,0 +1,200 @@
+/* Stands in for libcuda: cards that keep honest books and compute nothing.
+
+   What a process holds on a card is in the file use/PID.INDEX, which counts while the process lives. The
+   stand-in for NVML reads the same files. Device memory is host memory that stays untouched until a copy. */
+#include <ctype.h>
+#include <fcntl.h>
+#include <glob.h>
+#include <pthread.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "cards.h"
+
+#define CONTEXT_BYTES ((size_t)300 << 20)
+
+typedef struct Block {
+  void *address;
+  size_t bytes;
+  int device;
+  struct Block *next;
+} Block;
+
+static int visible[MOST_CARDS], count, initialised;
+static size_t held[MOST_CARDS];
+static int contexts[MOST_CARDS]; /* A context is the address of its device's entry, which is 1 once retained. */
+static __thread int *current;
+static Block *blocks;
+static pthread_mutex_t blocks_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static char *in_folder(char *out, const char *name) {
+  sprintf(out, "%s/%s", getenv("STANDIN_CARDS"), name);
+  return out;
+}
+
+static int read_cards(Card *cards) {
+  char path[4096];
+  FILE *file = fopen(in_folder(path, "driver.txt"), "r");
+  int n = 0;
+  for (Card *c = cards; fscanf(file, "%63s %zu %zu %d", c->uuid, &c->total, &c->foreign, &c->capability) == 4; c++)
+    c->index = n++;
+  fclose(file);
+  return n;
+}
+
+/* The pin is read once, and up to the first entry that names no card. */
+int cuInit(int flags) {
+  if (!initialised) {
+    Card cards[MOST_CARDS];
+    int n = read_cards(cards);
+    char *pin = getenv("CUDA_VISIBLE_DEVICES"), *rest = pin ? strdup(pin) : NULL, *entry;
+    for (int i = 0; !pin && i < n; i++) visible[count++] = i;
+    while ((entry = strsep(&rest, ",")) && *entry) {
+      int i = 0;
+      while (i < n && (isdigit(*entry) ? atoi(entry) != i : strncmp(entry, cards[i].uuid, strlen(entry)))) i++;
+      if (i == n) break;
+      visible[count++] = i;
+    }
+    initialised = 1;
+  }
+  return count ? 0 : NO_DEVICE;
+}
+
+int standin_count(void) { return cuInit(0), count; }
+
+Card standin_card(int device) {
+  Card cards[MOST_CARDS];
+  cuInit(0), read_cards(cards);
+  return cards[visible[device]];
+}
+
+static int current_device(void) { return current ? current - contexts : 0; }
+
+static int is_running(int pid) {
+  char path[64], line[512] = "";
+  sprintf(path, "/proc/%d/stat", pid);
+  FILE *file = fopen(path, "r");
+  if (!file) return 0;
+  char *end = fgets(line, sizeof line, file) ? strrchr(line, ')') : NULL;
+  fclose(file);
+  return end && end[2] != 'Z';
+}
+
+static size_t left_on(Card card) {
+  char pattern[4096], uuid[64];
+  size_t used = card.foreign, bytes;
+  glob_t found = {0};
+  glob(in_folder(pattern, "use/[0-9]*"), 0, NULL, &found);
+  for (size_t i = 0; i < found.gl_pathc; i++) {
+    FILE *file = fopen(found.gl_pathv[i], "r");
+    int parsed = fscanf(file, "{\"gpu\": \"%63[^\"]\", \"bytes\": %zu", uuid, &bytes) == 2;
+    fclose(file);
+    if (parsed && !strcmp(uuid, card.uuid) && is_running(atoi(strrchr(found.gl_pathv[i], '/') + 1))) used += bytes;
+  }
+  globfree(&found);
+  return used < card.total ? card.total - used : 0;
+}
+
+/* Takes bytes, or with a negative number gives them back. The folder's lock orders all threads and processes. */
+static int book(int device, long bytes) {
+  char name[64], draft[4096], path[4096];
+  int folder = open(in_folder(path, "use"), O_RDONLY | O_CLOEXEC);
+  flock(folder, LOCK_EX);
+  Card card = standin_card(device);
+  int fits = bytes <= 0 || (size_t)bytes <= left_on(card);
+  if (fits) {
+    FILE *file = fopen(in_folder(draft, "use/draft"), "w");
+    fprintf(file, "{\"gpu\": \"%s\", \"bytes\": %zu, \"time\": %ld}", card.uuid, held[device] += bytes, time(NULL));
+    fclose(file);
+    sprintf(name, "use/%d.%d", getpid(), card.index);
+    rename(draft, in_folder(path, name));
+  }
+  close(folder);
+  return fits ? 0 : OUT_OF_MEMORY;
+}
+
+static void *untouched(size_t bytes) {
+  return mmap(0, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+}
+
+int cuMemAlloc_v2(void **out, size_t bytes) {
+  if (book(current_device(), bytes)) return OUT_OF_MEMORY;
+  Block *block = malloc(sizeof *block);
+  pthread_mutex_lock(&blocks_lock);
+  *block = (Block){*out = untouched(bytes), bytes, current_device(), blocks};
+  blocks = block;
+  pthread_mutex_unlock(&blocks_lock);
+  return 0;
+}
+
+int cuMemFree_v2(void *address) {
+  pthread_mutex_lock(&blocks_lock);
+  Block **link = &blocks;
+  while (*link && (*link)->address != address) link = &(*link)->next;
+  Block *block = *link;
+  if (block) *link = block->next;
+  pthread_mutex_unlock(&blocks_lock);
+  if (block) munmap(address, block->bytes), book(block->device, -(long)block->bytes), free(block);
+  return 0;
+}
+
+int cuMemCreate(void **out, size_t bytes) { return cuMemAlloc_v2(out, bytes); }
+int cuMemRelease(void *block) { return cuMemFree_v2(block); }
+int cuMemAllocAsync(void **out, size_t bytes) { return cuMemAlloc_v2(out, bytes); }
+int cuMemAllocFromPoolAsync(void **out, size_t bytes) { return cuMemAlloc_v2(out, bytes); }
+int cuMemFreeAsync(void *address) { return cuMemFree_v2(address); }
+int cuMemHostAlloc(void **out, size_t bytes) { *out = untouched(bytes); return 0; }
+int cuMemAddressReserve(void **out, size_t bytes) { *out = untouched(bytes); return 0; }
+int cuMemGetAllocationGranularity(size_t *out) { *out = 2 << 20; return 0; }
+int cuMemGetInfo_v2(size_t *left, size_t *total) {
+  Card card = standin_card(current_device());
+  *left = left_on(card), *total = card.total;
+  return 0;
+}
+
+int cuDevicePrimaryCtxRetain(int **out, int device) {
+  if (!contexts[device] && book(device, CONTEXT_BYTES)) return OUT_OF_MEMORY;
+  *(*out = &contexts[device]) = 1;
+  return 0;
+}
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { *flags = *active = 0; return 0; }
+int cuCtxSetCurrent(int *context) { current = context; return 0; }
+int cuCtxGetCurrent(int **out) { *out = current; return 0; }
+int cuCtxGetDevice(int *out) { *out = current_device(); return 0; }
+
+int cuDriverGetVersion(int *out) { *out = 12090; return 0; }
+int cuDeviceGetCount(int *out) { *out = count; return initialised ? 0 : NOT_INITIALISED; }
+int cuDeviceGet(int *out, int device) { *out = device; return device < count ? 0 : INVALID_DEVICE; }
+int cuDeviceGetName(char *out) { strcpy(out, "Stand-in GPU"); return 0; }
+int cuDeviceGetPCIBusId(char *out, int size, int device) {
+  snprintf(out, size, "0000:%02x:00.0", 1 + visible[device]);
+  return 0;
+}
+int cuDeviceGetAttribute(int *out, int which, int device) { *out = attribute(which, device); return 0; }
+int cuDeviceTotalMem_v2(size_t *out, int device) { *out = standin_card(device).total; return 0; }
+int cuGetErrorName(int code, const char **out) {
+  *out = code == OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR";
+  return 0;
+}
+int cuGetErrorString(int code, const char **out) { return cuGetErrorName(code, out); }
+
+/* Streams, events and kernels: everything is finished as soon as it is asked for. */
+int cuEventElapsedTime(float *ms) { *ms = 1; return 0; }
+int cuEventElapsedTime_v2(float *ms) { *ms = 1; return 0; }
+int cuLaunchHostFunc(void *stream, void (*function)(void *), void *data) { function(data); return 0; }
+int cuStreamIsCapturing(void *stream, int *out) { *out = 0; return 0; }
+int cuModuleGetGlobal_v2(void **out, size_t *bytes) {
+  *out = untouched(1 << 20);
+  if (bytes) *bytes = 1 << 20;
+  return 0;
+}
+int cuFuncGetAttribute(int *out) { *out = 32; return 0; }
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *out) { *out = 1; return 0; }
+#define MAKES(name) int name(void **out) { *out = handle(); return 0; }
+MAKES(cuStreamCreate) MAKES(cuStreamCreateWithPriority) MAKES(cuEventCreate) MAKES(cuModuleGetFunction)
+MAKES(cuModuleLoadFatBinary) MAKES(cuModuleLoadData) MAKES(cuModuleLoadDataEx)
+#define COPIES(name) int name(void *to, void *from, size_t bytes) { memmove(to, from, bytes); return 0; }
+COPIES(cuMemcpyHtoDAsync_v2) COPIES(cuMemcpyDtoHAsync_v2) COPIES(cuMemcpyDtoDAsync_v2)
+COPIES(cuMemcpyHtoD_v2) COPIES(cuMemcpyDtoH_v2) COPIES(cuMemcpyAsync)
