@@ -3,6 +3,7 @@
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ class _Node:
         folder.mkdir(parents=True)
         config = folder / "redis.conf"
         config.write_text("\n".join([f"bind {LOOPBACK}", f"port {self.port}", f'dir "{folder}"', *lines, ""]))
-        self._spawn = lambda: spawn(folder.name, [find_or_install(), str(config), *flags])
+        self._spawn = partial(spawn, folder.name, [find_or_install(), str(config), *flags])
         self.start()
 
     def start(self) -> None:

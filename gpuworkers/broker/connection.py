@@ -12,8 +12,9 @@ from kombu.exceptions import OperationalError
 from redis import exceptions
 
 from ..errors import BrokerError, ConfigError
+from .clock import Clock
 from .keys import Keys
-from .outage import RETRY_SECONDS, is_full
+from .outage import is_full, through_outage
 
 SOCKET_TIMEOUT_SECONDS = 3.0
 LOADING_SECONDS = 60.0
@@ -78,22 +79,21 @@ class Broker:
         except ValueError as error:
             raise ConfigError(f"The broker URL {self.address} is wrong: {error}.") from None
         self.redis: Any = redis.Redis(connection_pool=channel.pool)
+        self.has_sentinel = self._connection.transport_cls == "sentinel"
         self.keys = Keys(channel.global_keyprefix, channel.sep, channel.priority_steps)
+        self.clock = Clock(self.now)
         self._scripts: dict[str, Any] = {}
 
     def _open_channel(self) -> Any:
         """A Redis that is reading its data back is waited for, since a reboot starts it with its workers."""
         deadline = time.monotonic() + LOADING_SECONDS
-        while True:
-            try:
-                return self._connection.ensure_connection(max_retries=0).default_channel
-            except OperationalError as error:
-                if (
-                    not isinstance(error.__cause__, exceptions.BusyLoadingError)
-                    or time.monotonic() > deadline
-                ):
-                    raise
-            time.sleep(RETRY_SECONDS)
+
+        def is_loading(error: Exception) -> bool:
+            return isinstance(error.__cause__, exceptions.BusyLoadingError) and time.monotonic() < deadline
+
+        return through_outage(
+            lambda: self._connection.ensure_connection(max_retries=0).default_channel, passes=is_loading
+        )
 
     def run(self, script: str, *args: str | bytes | int) -> Any:
         if script not in self._scripts:

@@ -1,6 +1,7 @@
 """Where large values wait: a folder if one is configured, else Redis keys of their own.
 
-In a folder, a file's modification time is when it expires.
+In a folder, a file's modification time is when it expires, by Redis's clock. No other folder is ever used,
+whatever a message names.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import PayloadError
+from ..errors import GpuWorkersError, PayloadError
 from ..settings.units import MiB, format_size
 from ..values.envelope import Buffer, Packer, Unpacker
 from .connection import Broker
@@ -34,7 +35,17 @@ Reference = Sequence[str]
 """A payload's id, and where it is."""
 
 
+def _is_well_formed(value: Any) -> bool:
+    """References come from messages, which may hold anything."""
+    match value:
+        case [str(name), str()]:
+            return bool(_ID.fullmatch(name))
+    return False
+
+
 class Payloads:
+    """Writes, reads and expires payloads. It has no state of its own, so any thread may use it."""
+
     def __init__(self, folder: Path | None, broker: Callable[[], Broker]) -> None:
         self.folder = folder
         self._broker = broker
@@ -53,14 +64,46 @@ class Payloads:
             self._write_file(self._path(packer.payload, self._where), packer.parts, seconds)
         return [packer.payload, self._where]
 
+    def restore(self, packer: Packer, seconds: float) -> Reference | None:
+        """Store a payload again, unless it is there whole: a worker may be reading it."""
+        if packer.payload is None:
+            return None
+        reference = [packer.payload, self._where]
+        with contextlib.suppress(PayloadError):
+            if len(self.read(*reference)) == sum(map(len, packer.parts)):
+                self.keep([reference], seconds)
+                return reference
+        return self.store(packer, seconds)
+
+    def read(self, name: str, where: str) -> bytes:
+        if where == IN_REDIS:
+            broker = self._broker()
+            data: bytes | None = broker.redis.get(broker.keys("payload", name))
+            if data is None:
+                raise PayloadError(f"Payload {name} has expired, or Redis has lost it. Send the task again.")
+            return data
+        path = self._path(name, where)
+        try:
+            return path.read_bytes()
+        except OSError as error:
+            cause = (
+                f"{path.name}, which was written to {where}, has expired or is not there ({error.strerror})"
+            )
+            raise _out_of_reach(path.parent, cause) from None
+
     def unpacker(self) -> Unpacker:
-        return Unpacker(self._read)
+        return Unpacker(self.read)
 
     def unpack(self, value: Any) -> Any:
         return self.unpacker().unpack(value)
 
     def keep(self, references: Sequence[Reference], seconds: float) -> None:
         """Set how much longer payloads live. At zero they go now."""
+        references = list(filter(_is_well_formed, references))
+        for name, where in references:
+            if where != IN_REDIS:
+                with contextlib.suppress(OSError, PayloadError):
+                    self._keep_file(self._path(name, where), seconds)
         in_redis = [name for name, where in references if where == IN_REDIS]
         if in_redis:
             broker = self._broker()
@@ -68,10 +111,6 @@ class Payloads:
             for name in in_redis:
                 pipeline.expire(broker.keys("payload", name), int(seconds))
             pipeline.execute()
-        for name, where in references:
-            if where != IN_REDIS:
-                with contextlib.suppress(OSError, PayloadError):
-                    _keep_file(self._path(name, where), seconds)
 
     def sweep(self) -> None:
         """Remove expired files, unless another process is doing so."""
@@ -79,7 +118,7 @@ class Payloads:
             return
         with contextlib.suppress(OSError), (self.folder / ".sweep").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            expired = time.time() - GRACE_SECONDS
+            expired = self._now() - GRACE_SECONDS
             for entry in os.scandir(self.folder):
                 with contextlib.suppress(OSError):
                     if entry.name.endswith(_SUFFIX) and entry.stat().st_mtime < expired:
@@ -93,8 +132,28 @@ class Payloads:
     def _path(self, name: str, where: str) -> Path:
         if not _ID.fullmatch(name):
             raise PayloadError(f"{name!r} is not the id of a payload.")
-        # Hosts may mount one volume at different paths, so this host's own setting comes first.
-        return (self.folder or Path(where)) / (name + _SUFFIX)
+        if self.folder is None:
+            raise PayloadError(
+                f"A value is in the folder {where}, but {socket.gethostname()} has no `payload_dir`. "
+                "Give every sender and worker the same `payload_dir`, or give it to none."
+            )
+        return self.folder / (name + _SUFFIX)  # Not `where`: hosts may mount one volume at different paths.
+
+    def _now(self) -> float:
+        """Hosts share the folder, and must agree on when a file expires."""
+        if self._broker is not None:
+            with contextlib.suppress(GpuWorkersError):
+                return time.time() + self._broker().clock.offset()
+        return time.time()
+
+    def _keep_file(self, path: Path, seconds: float) -> None:
+        if seconds <= 0:
+            path.unlink()
+        elif seconds <= GRACE_SECONDS:
+            os.utime(path)  # Unlike setting a time, this needs no ownership. The sweep adds the grace.
+        else:
+            now = self._now()
+            os.utime(path, (now, now + seconds - GRACE_SECONDS))
 
     def _write_key(self, name: str, parts: Sequence[Buffer], seconds: float) -> None:
         if (size := sum(map(len, parts))) > REDIS_LIMIT_BYTES:
@@ -116,36 +175,11 @@ class Payloads:
             # Few writes, since each one passes the GIL to and from the thread that feeds the card.
             with path.open("wb", buffering=_PIECE_BYTES) as file:
                 file.writelines(parts)
-            _keep_file(path, seconds)
+            self._keep_file(path, seconds)
         except OSError as error:
             with contextlib.suppress(OSError):
                 path.unlink()
             raise _out_of_reach(path.parent, error.strerror) from None
-
-    def _read(self, name: str, where: str) -> bytes:
-        if where == IN_REDIS:
-            broker = self._broker()
-            data: bytes | None = broker.redis.get(broker.keys("payload", name))
-            if data is None:
-                raise PayloadError(f"Payload {name} has expired, or Redis has lost it. Send the task again.")
-            return data
-        path = self._path(name, where)
-        try:
-            return path.read_bytes()
-        except OSError as error:
-            cause = (
-                f"{path.name}, which was written to {where}, has expired or is not there ({error.strerror})"
-            )
-            raise _out_of_reach(path.parent, cause) from None
-
-
-def _keep_file(path: Path, seconds: float) -> None:
-    if seconds <= 0:
-        path.unlink()
-    elif seconds <= GRACE_SECONDS:
-        os.utime(path)  # Unlike setting a time, this needs no ownership. The sweep adds the grace.
-    else:
-        os.utime(path, (time.time(), time.time() + seconds - GRACE_SECONDS))
 
 
 def _out_of_reach(folder: Path, cause: str | None) -> PayloadError:

@@ -19,6 +19,9 @@ class Server:
     append_only: bool | None = None
     eviction_policy: str | None = None
     memory_limit: int | None = None
+    replicas: int | None = None
+    needs_a_replica: bool | None = None
+    """Whether it refuses writes while no replica follows it: `min-replicas-to-write`."""
 
     def require_recent(self) -> None:
         if self.version and tuple(map(int, self.version.split(".")[:2])) < OLDEST_VERSION:
@@ -45,4 +48,6 @@ def describe_server(broker: Broker) -> Server:
         append_only=bool(info["aof_enabled"]) if "aof_enabled" in info else None,
         eviction_policy=info.get("maxmemory_policy"),
         memory_limit=info.get("maxmemory"),
+        replicas=info.get("connected_slaves"),
+        needs_a_replica="min_slaves_good_slaves" in info,
     )

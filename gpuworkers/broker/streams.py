@@ -1,28 +1,37 @@
 """The Redis side of `imap`: chunks go out on the shared queue, and replies come back on a list."""
 
+import json as plain_json
+import re
 import traceback
 import uuid
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
-from celery.utils.serialization import ensure_serializable
+import msgspec
 from kombu.utils import json
 
+from ..errors import PayloadError
+from ..values.envelope import brief, exception_argument
 from .connection import Broker
 from .keys import BULK_PRIORITY, shared_queue
 from .payloads import Payloads, Reference
 
+T = TypeVar("T")
+
 FORMAT_VERSION = 1
-STREAM_SECONDS = 86400
-"""How long a stream that nobody reads or closes stays in Redis."""
+STREAM_SECONDS = 120
+"""How long a stream, its replies and its payloads outlive a sender that has stopped renewing them."""
+
+_VERSION_AND_FIRST = re.compile(rb"\[(\d+), ?(\d+),")
+_ReplyFields = tuple[int, list[Any], dict[str, Any], float, tuple[str, str] | None]
 
 
 @dataclass(frozen=True)
 class Reply:
     first: int
     values: list[Any]
-    """Packed, with None in the place of each error."""
+    """Packed, with None in the place of each error. If empty, error "0" is that of the rest of the chunk."""
     errors: Mapping[str, Any]
     """By place in `values`: the exception as Celery stores it, and its `traceback`."""
     seconds: float
@@ -30,10 +39,11 @@ class Reply:
 
 
 class Stream:
-    """The sender's end."""
+    """The sender's end. It belongs to the thread that iterates, but any thread may call `renew`."""
 
     def __init__(self, broker: Broker, model: str) -> None:
         self.id = uuid.uuid4().hex
+        self.seconds = STREAM_SECONDS
         self._redis = broker.redis
         self._queue = broker.keys.list_for(shared_queue(model), BULK_PRIORITY)
         self._marker = broker.keys("stream", self.id)
@@ -45,7 +55,7 @@ class Stream:
     def send(self, message: bytes, replacing: bytes | None = None) -> int:
         """Returns how many workers the model has."""
         transaction = self._redis.pipeline()
-        transaction.incr(self._marker).expire(self._marker, STREAM_SECONDS).hlen(self._members)
+        transaction.incr(self._marker).expire(self._marker, self.seconds).hlen(self._members)
         if replacing is not None:
             transaction.lrem(self._queue, 1, replacing)
         sends, _, workers, *_ = transaction.lpush(self._queue, message).execute()
@@ -59,39 +69,104 @@ class Stream:
             text = (self._redis.blpop([self._replies], timeout) or (None, None))[1]
         else:
             text = self._redis.lpop(self._replies)
-        return None if text is None else _reply(text)
+        if text is None:
+            return None
+        reply = _parse(text)
+        self._intact &= reply is not None
+        return reply
 
     def is_intact(self) -> bool:
-        """False if Redis has lost any send since this was last asked. Both ends count them."""
+        """False if a send or a reply has been lost since this was last asked. Both ends count the sends."""
         sends = int(self._redis.get(self._marker) or 0)
         intact = self._intact and sends == self._sends
         self._sends, self._intact = sends, True
         return intact
 
-    def close(self, unanswered: Iterable[bytes]) -> list[Reply]:
-        """Withdraw the messages that no worker has taken, and return the replies that nobody read."""
+    def renew(self) -> list[Reference]:
+        """Keep the stream open, and return the payloads of the replies that wait to be read."""
+        transaction = self._redis.pipeline().lrange(self._replies, 0, -1)
+        transaction.expire(self._marker, self.seconds).expire(self._replies, self.seconds)
+        return _payloads_of(transaction.execute()[0])
+
+    def close(self, unanswered: Iterable[bytes]) -> list[Reference]:
+        """Withdraw the messages that no worker has taken, and return the payloads of the unread replies."""
         transaction = self._redis.pipeline()
         transaction.lrange(self._replies, 0, -1).delete(self._marker, self._replies)
         for message in unanswered:
             transaction.lrem(self._queue, 1, message)
-        return [_reply(text) for text in transaction.execute()[0]]
+        return _payloads_of(transaction.execute()[0])
 
 
 def describe_error(error: BaseException) -> dict[str, Any]:
+    """Plain JSON, whatever the exception does when it is looked at."""
     kind = type(error)
+    arguments: list[Any] = _or_else(lambda: list(error.args), [])
     return {
         "exc_type": kind.__qualname__,
-        "exc_module": kind.__module__,
-        "exc_message": ensure_serializable(error.args, json.dumps),
-        "traceback": "".join(traceback.format_exception(error)),
+        "exc_module": _or_else(lambda: str(kind.__module__), "builtins"),
+        "exc_message": list(map(_argument, arguments)),
+        "traceback": _or_else(lambda: "".join(traceback.format_exception(error)), kind.__qualname__),
     }
 
 
+def _argument(value: Any) -> Any:
+    described = _or_else(lambda: brief(value), f"<a {type(value).__name__} that cannot be shown>")
+    return _or_else(lambda: plain_json.loads(json.dumps(exception_argument(value))), described)
+
+
+def _or_else(make: Callable[[], T], otherwise: T) -> T:
+    try:
+        return make()
+    except BaseException:  # `make` runs a user's `__repr__` or property, which may even call `sys.exit`.
+        return otherwise
+
+
 def send_reply(broker: Broker, payloads: Payloads, stream: str, reply: Reply) -> None:
+    """The reply's payload, if it has one, must have been stored for `STREAM_SECONDS`."""
     text = json.dumps([FORMAT_VERSION, reply.first, reply.values, reply.errors, reply.seconds, reply.payload])
-    if not broker.run("reply", stream, text, STREAM_SECONDS) and reply.payload:
-        payloads.keep([reply.payload], 0)
+    seconds = broker.run("reply", stream, text, STREAM_SECONDS)
+    # The stream is closed, or belongs to an older sender, which does not renew it and asks for a day.
+    if reply.payload and not 0 < seconds <= STREAM_SECONDS:
+        payloads.keep([reply.payload], seconds)
 
 
-def _reply(text: bytes) -> Reply:
-    return Reply(*json.loads(text)[1:6])
+def _payloads_of(texts: Iterable[bytes]) -> list[Reference]:
+    return [reply.payload for reply in map(_parse, texts) if reply and reply.payload]
+
+
+def _parse(text: bytes) -> Reply | None:
+    """What cannot be decoded becomes an error: of one item, or else of the chunk. None names no chunk."""
+    start = _VERSION_AND_FIRST.match(text)
+    if start is None:
+        return None
+    version, first = map(int, start.groups())
+    try:
+        if version > FORMAT_VERSION:
+            raise ValueError(f"it is in format {version}")
+        try:
+            return _reply(json.loads(text))
+        except Exception:  # The decoder of one of kombu's types may raise anything.
+            return _decode_each(_reply(plain_json.loads(text)))
+    except (ValueError, RecursionError) as error:
+        return Reply(first, [], {"0": describe_error(undecodable(error))}, 0.0, None)
+
+
+def _reply(fields: list[Any]) -> Reply:
+    return Reply(*msgspec.convert(fields[1:6], _ReplyFields))
+
+
+def _decode_each(reply: Reply) -> Reply:
+    values, errors = list(reply.values), dict(reply.errors)
+    for place, value in enumerate(reply.values):
+        try:
+            values[place] = json.loads(plain_json.dumps(value))
+        except Exception as error:
+            values[place], errors[str(place)] = None, describe_error(undecodable(error))
+    return replace(reply, values=values, errors=errors)
+
+
+def undecodable(error: Exception) -> PayloadError:
+    return PayloadError(
+        f"A worker's reply cannot be decoded here: {brief(error)}. Give senders and workers the same "
+        "version of gpuworkers and of your app."
+    )

@@ -9,21 +9,36 @@ from typing import Any
 from celery import states
 from celery.backends.redis import RedisBackend
 
+from ..broker.failover import follow_failovers_in_backend
 from ..broker.outage import through_outage
 from ..broker.payloads import FOREVER_SECONDS, IN_REDIS
 from ..broker.results import bound_waits
 from ..errors import PayloadError
 from ..runtime import Runtime
-from ..values.envelope import Packer, brief
+from ..values.envelope import Packer, brief, escape, exception_argument, open_marked
+from .canvas import mark_later_steps
 from .sender import sending_to_gpu
 
 RECHECK_SECONDS = 1.0
 
 
+class _OpenedMeta(dict[str, Any]):
+    """A task's state, its result unpacked. Celery decodes some twice, which would open a user's dicts."""
+
+
 class BackendAdapter:
     """Shadows methods on the instance, so that its class, and with it its pickle, stay Celery's."""
 
-    ANY_BACKEND = ("prepare_value", "meta_from_decoded", "forget", "_get_result_meta")
+    ANY_BACKEND = (
+        "prepare_value",
+        "meta_from_decoded",
+        "prepare_exception",
+        "mark_as_failure",
+        "on_chord_part_return",
+        "forget",
+        "_call_task_errbacks",
+        "_get_result_meta",
+    )
     REDIS_BACKEND = ("on_task_call", "_unpack_chord_result", "_wait_for_pending")
 
     def __init__(self, runtime: Runtime, backend: Any) -> None:
@@ -33,6 +48,8 @@ class BackendAdapter:
         self._stock: dict[str, Callable[..., Any]] = {name: getattr(backend, name) for name in names}
         for name in names:
             setattr(backend, name, getattr(self, name))
+        if isinstance(backend, RedisBackend):
+            follow_failovers_in_backend(backend)
         if runtime.in_worker:
             bound_waits(backend)
 
@@ -40,7 +57,7 @@ class BackendAdapter:
         result = self._stock["prepare_value"](result)
         ordinary = not self._runtime.in_worker
         if ordinary and self._backend.serializer == "pickle":
-            return result
+            return escape(result)
         payloads = self._runtime.payloads
         packer = payloads.packer(native=ordinary)
         packed = packer.pack(result)
@@ -50,7 +67,9 @@ class BackendAdapter:
         return packed
 
     def meta_from_decoded(self, decoded: dict[str, Any]) -> dict[str, Any]:
-        meta: dict[str, Any] = self._stock["meta_from_decoded"](decoded)
+        if isinstance(decoded, _OpenedMeta):
+            return decoded
+        meta = _OpenedMeta(self._stock["meta_from_decoded"](decoded))
         unpacker = self._runtime.payloads.unpacker()
         try:
             meta["result"] = self._enduring(lambda: unpacker.unpack(meta["result"]))
@@ -59,6 +78,30 @@ class BackendAdapter:
         if unpacker.payloads:
             meta["payloads"] = [list(reference) for reference in unpacker.payloads]
         return meta
+
+    def prepare_exception(self, *args: Any, **options: Any) -> Any:
+        prepared = self._stock["prepare_exception"](*args, **options)
+        if isinstance(prepared, dict):
+            prepared["exc_message"] = tuple(map(exception_argument, prepared["exc_message"]))
+        return prepared
+
+    def mark_as_failure(
+        self, task_id: str, exc: Any, traceback: Any = None, request: Any = None, *args: Any, **options: Any
+    ) -> Any:
+        mark_later_steps(request)
+        return self._stock["mark_as_failure"](task_id, exc, traceback, request, *args, **options)
+
+    def on_chord_part_return(self, request: Any, *args: Any, **options: Any) -> Any:
+        mark_later_steps(request)
+        return self._stock["on_chord_part_return"](request, *args, **options)
+
+    def _call_task_errbacks(self, request: Any, *args: Any) -> Any:
+        """Celery calls some errbacks in this process, with no message whose arguments would be opened."""
+        opened = open_marked(request.errbacks, self._runtime.payloads.unpack)
+        if opened is not request.errbacks:
+            request = copy.copy(request)
+            request.errbacks = opened
+        return self._stock["_call_task_errbacks"](request, *args)
 
     def forget(self, task_id: str) -> None:
         references = self._backend.get_task_meta(task_id).get("payloads", [])

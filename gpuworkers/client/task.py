@@ -19,6 +19,7 @@ from ..declarations import TaskSpec
 from ..errors import GpuWorkersError
 from ..runtime import Runtime, runtime_of
 from ..values.envelope import Packer
+from .canvas import mark_later_steps
 from .imap import imap
 from .result import EagerGpuResult, GpuResult
 
@@ -39,7 +40,7 @@ class GpuTask(Task, Generic[P, R]):
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> GpuResult[R]:
         if self.app.conf.task_always_eager:
-            call = _as_delivered(runtime_of(self.app), [args or (), kwargs or {}])
+            call = _as_delivered(runtime_of(self.app), Packer(None).pack_call(args or (), kwargs or {}))
             eager = self.apply(*call, **options)
             eager.__class__ = EagerGpuResult
             return cast("GpuResult[R]", eager)
@@ -99,6 +100,7 @@ class GpuTask(Task, Generic[P, R]):
 
     def signature_from_request(self, *args: Any, queue: str | None = None, **options: Any) -> Any:
         """A retry is routed afresh, unless its queue was chosen by hand."""
+        mark_later_steps(self.request)
         signature = super().signature_from_request(*args, queue=queue, **options)
         inherited = signature.options.get("queue")
         if (
@@ -121,6 +123,7 @@ def task_body(spec: TaskSpec) -> Callable[..., Any]:
     def run(task: Any, /, *args: Any, **kwargs: Any) -> Any:
         traced = traced_call.get()
         if traced is not None and traced[0] == task.request.id:
+            mark_later_steps(task.request)
             return traced[1](args, kwargs)
         return _run_here(task, spec, args, kwargs)
 
@@ -144,7 +147,7 @@ def _run_here(task: Any, spec: TaskSpec, args: Sequence[Any], kwargs: Mapping[st
         (value,) = spec.call(task, model, [spec.prepared(model, spec.row(args, kwargs), shared)], shared)
         if spec.batch is not None and isinstance(value, Exception):
             raise value
-        return _as_delivered(runtime, value) if task.request.is_eager else value
+        return _as_delivered(runtime, Packer(None).pack(value)) if task.request.is_eager else value
     if task.request.called_directly or task.request.is_eager:
         raise GpuWorkersError(
             f"{spec.name} was called here, but model {spec.model!r} is not loaded in this process. "
@@ -158,6 +161,6 @@ def _run_here(task: Any, spec: TaskSpec, args: Sequence[Any], kwargs: Mapping[st
     raise Ignore
 
 
-def _as_delivered(runtime: Runtime, value: Any) -> Any:
-    """`value` as it would come out of Redis, so that a test fails where production would."""
-    return runtime.payloads.unpack(json.loads(json.dumps(Packer(None).pack(value))))
+def _as_delivered(runtime: Runtime, packed: Any) -> Any:
+    """A value as it would come out of Redis, so that a test fails where production would."""
+    return runtime.payloads.unpack(json.loads(json.dumps(packed)))

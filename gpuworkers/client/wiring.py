@@ -5,12 +5,14 @@ from typing import Any
 
 from celery import signals, states
 
+from ..broker.failover import follow_failovers
 from ..broker.messages import PAYLOAD_HEADER
 from ..broker.outage import through_outage
 from ..broker.payloads import GRACE_SECONDS
 from ..broker.private import PrivateRedis
 from ..runtime import Runtime
 from .backend import BackendAdapter
+from .canvas import mark_later_steps
 from .result import GpuResult
 from .sender import Sender
 
@@ -20,6 +22,7 @@ def wire(runtime: Runtime) -> None:
     app.send_task = Sender(runtime)
     app.AsyncResult = app.subclass_with_self(GpuResult, name="AsyncResult", reverse="AsyncResult")
     stock_connection, stock_backend = app._connection, app._get_backend
+    stock_for_write = app.connection_for_write
 
     @functools.cache
     def private_url() -> str:
@@ -33,6 +36,9 @@ def wire(runtime: Runtime) -> None:
     def connection(url: str | None, *args: Any, **options: Any) -> Any:
         return stock_connection(url or (private_url() if falls_to_private() else None), *args, **options)
 
+    def connection_for_write(*args: Any, **options: Any) -> Any:
+        return follow_failovers(stock_for_write(*args, **options))
+
     def backend() -> Any:
         if falls_to_private() and not (app.backend_cls or app.conf.result_backend):
             from celery.backends.redis import RedisBackend
@@ -44,6 +50,7 @@ def wire(runtime: Runtime) -> None:
         return made
 
     app._connection, app._get_backend = connection, backend
+    app.connection_for_write = connection_for_write
     if app._backend is not None:
         BackendAdapter(runtime, app._backend)
 
@@ -56,19 +63,22 @@ def serve_ordinary_tasks(runtime: Runtime) -> None:
 
         # Not a signal, whose errors Celery would only log. The task is called with these very objects.
         def before_start(task: Any, task_id: str, args: Any, kwargs: dict[str, Any]) -> None:
-            unpacker = runtime.payloads.unpacker()
-            opened_args, opened_kwargs = through_outage(lambda: unpacker.unpack((args, kwargs)))
-            if opened_args is not args:
-                args[:] = opened_args
-            kwargs.update(opened_kwargs)
+            request = task.request
+            # Only once, though one task's class may derive from another's. An eager call was never packed.
+            if not (request.is_eager or request.get("envelopes_opened")):
+                request.envelopes_opened = True
+                mark_later_steps(request)
+                unpacker = runtime.payloads.unpacker()
+                opened_args, opened_kwargs = through_outage(lambda: unpacker.unpack((args, kwargs)))
+                if opened_args is not args:
+                    args[:] = opened_args
+                kwargs.update(opened_kwargs)
             stock(task, task_id, args, kwargs)
 
         kind.before_start = before_start
 
     def on_worker_init(**_: Any) -> None:
-        for kind in {
-            type(task) for name, task in runtime.app.tasks.items() if not name.startswith("celery.")
-        }:
+        for kind in set(map(type, runtime.app.tasks.values())):
             open_envelopes_first(kind)
 
     def release_payload(task: Any, state: str | None, **_: Any) -> None:

@@ -14,13 +14,14 @@ from ..settings.units import GiB, format_size
 from .finding import Finding
 
 LITTLE_DISK_BYTES = GiB
+CLOCK_TOLERANCE_SECONDS = 1.0
 
 
 def check_broker(runtime: Runtime) -> Iterator[Finding]:
     try:
         broker = runtime.connect()
         with explained(broker.address):
-            broker.now()
+            offset = broker.clock.measure()
             server = describe_server(broker)
         server.require_recent()
     except GpuWorkersError as error:
@@ -33,6 +34,9 @@ def check_broker(runtime: Runtime) -> Iterator[Finding]:
         yield Finding("broker", "ok", f"Redis {server.version} at {broker.address}.")
         yield _persistence(server)
         yield _eviction(server)
+        if broker.has_sentinel:
+            yield _failover(server)
+    yield _clock(offset)
     if isinstance(runtime.app.backend, DisabledBackend):
         message = "The app has no result backend, so `get` and `acall` fail. Set CELERY_RESULT_BACKEND."
         yield Finding("results", "warning", message)
@@ -50,6 +54,34 @@ def _eviction(server: Server) -> Finding:
         return Finding("eviction", "ok", "Redis evicts nothing.")
     # The policy has no effect until there is a limit.
     return Finding("eviction", "failed" if server.memory_limit else "warning", server.eviction_warning)
+
+
+def _failover(server: Server) -> Finding:
+    faults = []
+    if not server.needs_a_replica:
+        faults.append(
+            "A master that has been replaced or cut off goes on taking writes, which are then lost. "
+            "Set `min-replicas-to-write 1` on the master and on every replica."
+        )
+    if (server.replicas or 0) < 2:
+        faults.append(
+            f"The master's replicas number {server.replicas}. Run two replicas, so that after a failover "
+            "the new master has one, and can take writes."
+        )
+    if faults:
+        return Finding("failover", "warning", " ".join(faults))
+    return Finding("failover", "ok", f"The master has {server.replicas} replicas, and needs one to write.")
+
+
+def _clock(offset: float) -> Finding:
+    if abs(offset) < CLOCK_TOLERANCE_SECONDS:
+        return Finding("clock", "ok", "This host's clock agrees with Redis's.")
+    message = (
+        f"This host's clock is {abs(offset):.0f} s {'behind' if offset > 0 else 'ahead of'} Redis's, which "
+        "decides when a task is due or has expired. A date that is worked out here will be off by that "
+        "much. Run NTP on both hosts."
+    )
+    return Finding("clock", "warning", message)
 
 
 def check_payloads(runtime: Runtime) -> Finding:

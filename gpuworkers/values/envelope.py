@@ -1,24 +1,29 @@
 """Bytes, paths and NumPy values as plain JSON, without pickle.
 
-An envelope is `{"__gpuworkers__": 1, "type": ..., ...}`. Its bytes are either inline, as base64 under
+An envelope is `{"__gpuworkers__": VERSION, "type": ..., ...}`. Its bytes are either inline, as base64 under
 `data`, or a `span` of a stored `payload`. All the large values of one message share one payload.
+
+Each type is written with the version that introduced it, so an older reader opens all that it can and
+refuses the rest. A user's dict that a reader would take for an envelope travels in one, as a list of pairs.
 """
 
 import base64
 import os
-import sys
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
+from celery.canvas import Signature
 from kombu.utils import json
 
 from ..errors import PayloadError
 from ..settings.units import KiB, MiB, format_size
+from . import arrays
 
 MARK = "__gpuworkers__"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+VERSIONS = {"bytes": 1, "path": 1, "array": 1, "scalar": 1, "json": 1, "dict": 2, "masked": 2, "matrix": 2}
 INLINE_BYTES = 16 * KiB
 """How much binary data one message carries itself."""
 INLINE_JSON_BYTES = 256 * KiB
@@ -29,6 +34,21 @@ INLINE_ONLY_LIMIT_BYTES = 16 * MiB
 Buffer = bytes | bytearray | memoryview
 _BYTES_A_MEMBER = 8
 _PLAIN = frozenset({int, float, bool, type(None)})
+_TEXT = frozenset({str})
+_KOMBU_KEYS = frozenset({"__type__", "__value__"})
+
+
+class Packed(dict[str, Any]):
+    """An envelope that was received and not opened. Packing hands it on, where it would escape a dict."""
+
+
+def _envelope(kind: str, **fields: Any) -> dict[str, Any]:
+    return {MARK: VERSIONS[kind], "type": kind, **fields}
+
+
+def _looks_encoded(value: Mapping[Any, Any]) -> bool:
+    """Whether a reader would take it for an envelope: ours, or one of kombu's JSON serializer."""
+    return MARK in value or value.keys() == _KOMBU_KEYS
 
 
 def _rebuild(value: Any, convert: Callable[[Any], Any]) -> Any:
@@ -36,14 +56,63 @@ def _rebuild(value: Any, convert: Callable[[Any], Any]) -> Any:
     if isinstance(value, dict):
         members = {key: convert(member) for key, member in value.items()}
         return value if all(members[key] is member for key, member in value.items()) else members
-    if _PLAIN.issuperset(map(type, value)):
+    if not isinstance(value, list | tuple) or _PLAIN.issuperset(map(type, value)):
         return value
     items = [convert(item) for item in value]
     return value if all(new is old for new, old in zip(items, value, strict=True)) else items
 
 
+def _require_plain_keywords(kwargs: Mapping[str, Any]) -> None:
+    """Celery merges and inspects keyword arguments, so their dict cannot be put in an envelope."""
+    if _looks_encoded(kwargs):
+        raise PayloadError(
+            f"A call cannot have the keyword {MARK}, or just __type__ and __value__. "
+            "Pass them in a dict, as one argument."
+        )
+
+
+def mark_packed(value: Any) -> Any:
+    """`value` as it came off the wire, made safe to pack again."""
+    if isinstance(value, dict) and MARK in value:
+        return Packed(value)
+    return _rebuild(value, mark_packed)
+
+
+def open_marked(value: Any, unpack: Callable[[Any], Any]) -> Any:
+    """Open only what is known to be packed, in a value that may also hold a user's own dicts."""
+    if isinstance(value, Packed):
+        return unpack(value)
+    return _rebuild(value, lambda member: open_marked(member, unpack))
+
+
+def escape(value: Any) -> Any:
+    """Packing for pickle, which carries all else itself: only keep a user's dicts from being opened."""
+    if isinstance(value, Packed):
+        return dict(value)
+    escaped = _rebuild(value, escape)
+    if isinstance(value, dict) and MARK in value:
+        return _envelope("dict", items=list(escaped.items()))
+    return escaped
+
+
+def exception_argument(value: Any) -> Any:
+    """Readers open no envelopes in an exception, so an argument that kombu would misread goes as its repr."""
+
+    def is_misread(each: Any) -> bool:
+        if isinstance(each, dict):
+            return each.keys() == _KOMBU_KEYS or any(map(is_misread, each.values()))
+        return isinstance(each, list | tuple) and any(map(is_misread, each))
+
+    return brief(value) if is_misread(value) else value
+
+
+def is_reference(value: Any) -> bool:
+    """Whether it has the form of an envelope whose bytes are in a payload."""
+    return isinstance(value, dict) and value.keys() >= {MARK, "type", "payload", "where", "span"}
+
+
 class Packer:
-    """Packs the values of one message, and collects the bytes that go by reference."""
+    """Packs the values of one message, and collects the bytes that go by reference. One thread uses it."""
 
     def __init__(self, where: str | None, *, native: bool = False) -> None:
         """`where` names the payload store; None keeps everything inline.
@@ -63,8 +132,16 @@ class Packer:
         """Roughly how many bytes have been packed."""
         return self._inline + self._stored + self._json
 
+    def keep_parts(self, count: int) -> None:
+        """Drop the payload's later parts, which belong to a value that will not be sent after all."""
+        del self.parts[count:]
+        self._stored = sum(map(len, self.parts))
+        if not self.parts:
+            self.payload = None
+
     def pack_call(self, args: Iterable[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
         """Pack each argument, and leave the list and the dict that hold them as they are."""
+        _require_plain_keywords(kwargs)
         return _rebuild(args, self.pack), _rebuild(kwargs, self.pack)
 
     def pack(self, value: Any) -> Any:
@@ -74,47 +151,62 @@ class Packer:
         if kind is str:
             self._json += len(value)
             return value if len(value) <= INLINE_JSON_BYTES else self._bulky(value, len(value))
+        if kind is Packed:
+            return dict(value)
         if isinstance(value, list | tuple | dict):
             before = self._json
             self._json += _BYTES_A_MEMBER * len(value)
-            packed = _rebuild(value, self.pack)
+            packed = self._dict(value) if isinstance(value, dict) else _rebuild(value, self.pack)
             size = self._json - before
             return packed if size <= INLINE_JSON_BYTES else self._bulky(packed, size)
         if isinstance(value, PurePath):
-            return {MARK: FORMAT_VERSION, "type": "path", "path": os.fspath(value)}
-        numpy = sys.modules.get("numpy")
-        if numpy is not None and isinstance(value, numpy.ndarray | numpy.generic):
-            return self._array(numpy, value)
+            return _envelope("path", path=os.fspath(value))
+        if arrays.is_numpy(value):
+            return self._array(value)
         if isinstance(value, Buffer):
             if not self._native:
-                return self._envelope("bytes", bytes(value))
+                return self._binary("bytes", bytes(value))
             self._inline += len(value)
+        elif arrays.is_tensor(value):
+            return self._array(arrays.tensor_to_array(value))
+        return value
+
+    def _dict(self, value: dict[Any, Any]) -> Any:
+        if isinstance(value, Signature):
+            _require_plain_keywords(value.kwargs)
+        if not _TEXT.issuperset(map(type, value)):
+            value = self._with_plain_keys(value)
+        packed = _rebuild(value, self.pack)
+        return _envelope("dict", items=list(packed.items())) if _looks_encoded(value) else packed
+
+    def _with_plain_keys(self, value: dict[Any, Any]) -> dict[Any, Any]:
+        if any(map(arrays.is_numpy, value)):
+            value = {key.item() if arrays.is_numpy(key) else key: member for key, member in value.items()}
+        if not self._native and any(isinstance(key, str) for key in value):
+            for key in value:
+                if type(key) in _PLAIN and (text := json.dumps(key)) in value:
+                    raise PayloadError(f"A dict has {key!r} and {text!r}, the same key in JSON. Rename one.")
         return value
 
     def _bulky(self, value: Any, size: int) -> Any:
         if self._native or self._where is None:
             return value
         self._json -= size
-        return self._envelope("json", json.dumps(value).encode())
+        return self._binary("json", json.dumps(value).encode())
 
-    def _array(self, numpy: Any, value: Any) -> Any:
+    def _array(self, value: Any) -> Any:
         if self._native and isinstance(value, float | str | bytes):
             return value
-        array = numpy.asarray(value)
-        if array.dtype.hasobject or (array.dtype.kind == "V" and array.dtype.names is None):
-            raise PayloadError(
-                f"An array of dtype {array.dtype} cannot travel without pickle. "
-                "Convert it with .astype() or .tolist()."
-            )
-        return self._envelope(
-            "array" if isinstance(value, numpy.ndarray) else "scalar",
-            array.tobytes(),
-            dtype=array.dtype.descr if array.dtype.names else array.dtype.str,
-            shape=list(array.shape),
-        )
+        if arrays.is_masked(value):
+            return _envelope("masked", parts=self.pack(arrays.masked_parts(value)))
+        import numpy
 
-    def _envelope(self, kind: str, data: bytes, **fields: Any) -> dict[str, Any]:
-        envelope = {MARK: FORMAT_VERSION, "type": kind, **fields}
+        kind, array = arrays.kind_of(value), numpy.asarray(value)
+        dtype = arrays.describe_dtype(array.dtype)
+        return self._binary(kind, array.tobytes(), dtype=dtype, shape=list(array.shape))
+
+    def _binary(self, kind: str, data: bytes, **fields: Any) -> dict[str, Any]:
+        envelope = _envelope(kind, **fields)
         if self._where is None or self._inline + len(data) <= INLINE_BYTES:
             self._inline += len(data)
             envelope["data"] = base64.b64encode(data).decode()
@@ -127,7 +219,7 @@ class Packer:
 
 
 class Unpacker:
-    """Turns envelopes back into values, reading each payload once."""
+    """Turns envelopes back into values, reading each payload once. Never give it a value that it returned."""
 
     def __init__(self, read: Callable[[str, str], bytes]) -> None:
         self._read = read
@@ -137,34 +229,38 @@ class Unpacker:
         if isinstance(value, dict) and MARK in value:
             try:
                 return self._open(value)
-            except (KeyError, TypeError, ValueError) as error:
-                raise PayloadError(f"A damaged envelope ({error!r}). The key {MARK!r} is reserved.") from None
-        return _rebuild(value, self.unpack) if isinstance(value, list | tuple | dict) else value
+            except (LookupError, TypeError, ValueError) as error:
+                raise PayloadError(
+                    f"A damaged envelope ({error!r}). If {MARK!r} is a key of your own data, "
+                    "send it from an app that has an up-to-date GpuPool."
+                ) from None
+        return _rebuild(value, self.unpack)
 
     def _open(self, envelope: Mapping[str, Any]) -> Any:
-        if envelope[MARK] != FORMAT_VERSION:
+        if envelope[MARK] > FORMAT_VERSION:
             raise PayloadError(f"A value is in envelope format {envelope[MARK]!r}. Upgrade gpuworkers here.")
         kind = envelope["type"]
+        if envelope[MARK] != VERSIONS[kind]:
+            raise ValueError(f"no {kind} in format {envelope[MARK]}")
         if kind == "path":
             return Path(envelope["path"])
         if kind == "bytes":
             return bytes(self._bytes(envelope))
         if kind == "json":
             return self.unpack(json.loads(self._bytes(envelope)))
+        if kind == "dict":
+            return {key: self.unpack(member) for key, member in envelope["items"]}
         try:
             import numpy
         except ImportError:
-            return envelope
-        layout = envelope["dtype"]
-        dtype = (
-            numpy.dtype(layout)
-            if isinstance(layout, str)
-            else numpy.lib.format.descr_to_dtype(_fields(layout))
-        )
-        if dtype.hasobject:
-            raise ValueError("object dtype")
+            return Packed(envelope)
+        if kind == "masked":
+            return arrays.masked_from(self.unpack(envelope["parts"]))
+        dtype = arrays.parse_dtype(envelope["dtype"])
         array = numpy.ndarray(envelope["shape"], dtype, bytearray(self._bytes(envelope)))
-        return {"array": array, "scalar": array[()]}[kind]
+        if kind == "matrix":
+            return array.view(numpy.matrix)
+        return array[()] if kind == "scalar" else array
 
     def _bytes(self, envelope: Mapping[str, Any]) -> Buffer:
         if "data" in envelope:
@@ -173,19 +269,10 @@ class Unpacker:
         if key not in self.payloads:
             self.payloads[key] = self._read(*key)
         start, length = envelope["span"]
-        return memoryview(self.payloads[key])[start : start + length]
-
-
-def _fields(layout: list[Any]) -> list[Any]:
-    """A structured dtype's description, with the tuples that JSON turned into lists."""
-    return [
-        (
-            name if isinstance(name, str) else tuple(name),
-            kind if isinstance(kind, str) else _fields(kind),
-            *map(tuple, shape),
-        )
-        for name, kind, *shape in layout
-    ]
+        data = memoryview(self.payloads[key])[start : start + length]
+        if len(data) != length:
+            raise PayloadError(f"Payload {key[0]} was cut short. Send the task again.")
+        return data
 
 
 def pack_inline(signatures: Any) -> Any:

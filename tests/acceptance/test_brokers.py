@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from gpuworkers.broker.binary import find_or_install
+from gpuworkers.broker.connection import REDIS_ERRORS
+from gpuworkers.broker.outage import is_outage
 from tests.support.waiting import free_port, until
 
 APP = """
@@ -153,3 +155,25 @@ def test_a_password_appears_in_no_log_and_no_status(site):
     until(lambda: "is away" in worker.output)
     assert str(server.port) in shown
     assert "hunter2" not in shown + worker.output
+
+
+@pytest.mark.parametrize(
+    "refusal", [("config", "set", "min-replicas-to-write", 1), ("replicaof", "127.0.0.1", None)], ids=str
+)
+def test_every_client_leaves_a_server_that_refuses_writes(site, refusal):
+    """Behind one name, the next connection may reach the new master."""
+    server, shop = site.redis(), site.app(APP)
+    writes = {
+        "sender": lambda: shop.echo.apply_async((1,), retry=False),
+        "broker": lambda: site.runtime.connect().redis.set("key", 1),
+        "backend": lambda: shop.app.backend.client.set("key", 1),
+    }
+    for write in writes.values():
+        write()
+    server.client.execute_command(*(word or free_port() for word in refusal))
+    for name, write in writes.items():
+        before = {client["id"] for client in server.client.client_list()}
+        with pytest.raises(REDIS_ERRORS) as raised:
+            write()
+        assert is_outage(raised.value), name
+        until(lambda before=before: before - {client["id"] for client in server.client.client_list()}, 5)

@@ -1,9 +1,11 @@
 """`gpuworkers doctor`, with a real Redis and a stand-in for the card."""
 
 import json
+import time
 
 import pytest
 
+from gpuworkers.monitor.broker_checks import check_broker
 from tests.support.waiting import free_port
 
 SAFE_REDIS = ("--appendonly", "yes")
@@ -111,3 +113,14 @@ def test_require_gpu_fails_with_no_card_and_a_redis_that_hides_info_is_a_warning
     found = examine(site)
     assert found["devices"].startswith("failed") and "require_gpu" in found["devices"]
     assert found["broker"].startswith("warning") and "INFO" in found["broker"]
+
+
+@pytest.mark.parametrize(("seconds", "words"), [(300, "300 s ahead of"), (-300, "300 s behind")])
+def test_a_clock_that_differs_from_that_of_redis_is_a_warning(site, monkeypatch, seconds, words):
+    site.redis()
+    site.app(app())
+    true_time = time.time
+    monkeypatch.setattr(time, "time", lambda: true_time() + seconds)
+    (finding,) = (each for each in check_broker(site.runtime) if each.check == "clock")
+    assert finding.result == "warning"
+    assert words in finding.message

@@ -1,13 +1,20 @@
 """Bulk calls."""
 
+import base64
 import itertools
+import json
 import os
 import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from gpuworkers import PayloadError
+from gpuworkers.broker import streams
+from gpuworkers.broker.streams import Reply, describe_error, send_reply
 from tests.support.waiting import until
 
 APP = """
@@ -29,6 +36,12 @@ def gated(model, names):
     for name in names:
         wait_for(name)
     return names
+
+@gpu.task(model=net, batch=8)
+def held(model, values, gates):
+    note("held", count=len(values))
+    wait_for(gates[-1])
+    return values
 
 @gpu.task(model=net)
 def echo(model, value):
@@ -165,3 +178,149 @@ def test_a_worker_that_cannot_see_the_payload_directory_says_so(site):
     refused = site.start_worker("net", env={"GPUWORKERS_CONFIG": "there.toml"})
     assert refused.wait() == 1
     assert "cannot use the payload directory" in refused.output
+
+
+def reused(count, size):
+    """Yields one array, list and dict again and again, changed in place."""
+    array, items, fields = np.zeros(size), [0], {}
+    for n in range(count):
+        array[:] = items[0] = fields["n"] = n
+        yield [array, items, fields]
+
+
+def as_numbers(results):
+    return [(array[-1], items[0], fields["n"]) for array, items, fields in results]
+
+
+def test_an_input_that_reuses_its_buffers_gives_each_item_its_own_answer(pool):
+    assert as_numbers(pool.module.echo.imap(reused(200, 3))) == [(n, n, n) for n in range(200)]
+
+
+class Hostile(Exception):
+    def __str__(self):
+        raise SystemExit
+
+    __repr__ = __str__
+
+
+class WithoutArguments(Exception):
+    @property
+    def args(self):
+        raise RuntimeError
+
+    __notes__ = args
+
+
+def test_any_exception_can_be_described():
+    circular = []
+    circular.append(circular)
+    for error in (
+        Hostile(),
+        Hostile(Hostile()),
+        WithoutArguments(),
+        KeyError(circular, {(1, 2): 3}, "\ud800"),
+    ):
+        described = json.loads(json.dumps(describe_error(error)))
+        assert described["exc_type"] == type(error).__name__
+        assert type(error).__name__ in described["traceback"]
+
+
+class ByHand:
+    """Takes the place of a worker, so that a test chooses what the sender is told."""
+
+    QUEUE = "gpu.net\x06\x169"
+
+    def __init__(self, site):
+        self.redis, self.shop, self.runtime = site.redis().client, site.app(APP), site.runtime
+
+    def take(self):
+        message = json.loads(until(lambda: self.redis.rpop(self.QUEUE)))
+        (rows,), _, _ = json.loads(base64.b64decode(message["body"]))
+        self.chunk = message["headers"]["gpuworkers_chunk"]
+        return [row[0] for row in self.runtime.payloads.unpack(rows)]
+
+    def reply(self, values, errors=(), skip=0):
+        reply = Reply(self.chunk["first"] + skip, values, dict(errors), 0.0, None)
+        send_reply(self.runtime.connect(), self.runtime.payloads, self.chunk["stream"], reply)
+
+
+@pytest.fixture
+def by_hand(site, monkeypatch):
+    monkeypatch.setattr("gpuworkers.client.imap.FILL_SECONDS", 60)
+    worker, sender = ByHand(site), ThreadPoolExecutor(1)
+    worker.imap = lambda items: sender.submit(list, worker.shop.add.imap(items, return_exceptions=True))
+    yield worker
+    sender.shutdown(wait=False)
+
+
+def test_a_worker_that_cannot_decode_a_message_fails_the_items_that_have_no_answer(by_hand):
+    results = by_hand.imap(range(10))
+    by_hand.take()
+    assert by_hand.chunk["count"] == 8
+    by_hand.reply([20], skip=2)
+    by_hand.reply([], {"0": describe_error(ValueError("undecodable"))})
+    by_hand.take()
+    by_hand.reply([80, 90])
+    expected = ["undecodable"] * 2 + ["20"] + ["undecodable"] * 5 + ["80", "90"]
+    assert list(map(str, results.result(30))) == expected
+
+
+def test_a_value_or_an_error_that_the_sender_cannot_decode_fails_alone(by_hand):
+    results = by_hand.imap(range(6))
+    by_hand.take()
+    unknown = [{"__gpuworkers__": 99}, {"__type__": "only in the worker", "__value__": 1}]
+    no_exception = {"exc_module": "builtins", "exc_type": "int", "exc_message": [], "traceback": ""}
+    by_hand.reply([0, *unknown, None, None, 5], {"3": no_exception, "4": "damaged"})
+    assert [type(each) for each in results.result(30)] == [int, *[PayloadError] * 4, int]
+
+
+@pytest.mark.parametrize("text", ["[1, 0, [cut", "[2, 0, [1, 2], {}, 0, null]", "[1, 0, 7, {}, 0, null]"])
+def test_a_reply_that_cannot_be_read_fails_its_own_chunk(by_hand, text):
+    results = by_hand.imap(range(2))
+    by_hand.take()
+    by_hand.redis.rpush(f"gpuworkers:1:replies:{by_hand.chunk['stream']}", text)
+    assert [type(each) for each in results.result(30)] == [PayloadError] * 2
+
+
+def test_what_is_sent_again_is_what_the_input_first_gave(by_hand):
+    results = by_hand.imap(reused(8, 5000))
+    by_hand.take()
+    by_hand.redis.flushall()
+    assert as_numbers(by_hand.take()) == [(n, n, n) for n in range(8)]
+    by_hand.reply(list(range(8)))
+    assert results.result(30) == list(range(8))
+
+
+def test_all_that_a_killed_sender_leaves_goes_within_minutes(pool, monkeypatch):
+    script = f"""if True:
+        import {pool.name} as shop
+        results = shop.echo.imap(bytes(50_000) for _ in range(1000))
+        next(results)
+        shop.note("reading")
+        shop.wait_for("the end")
+    """
+    sender = pool.spawn(sys.executable, "-c", script)
+    until(lambda: pool.notes("reading") and pool.server.keys("*replies*"))
+    sender.signal(signal.SIGKILL)
+    until(lambda: not any(queue["waiting"] for queue in pool.status()["queues"]))
+    keys = pool.server.keys("*stream*") + pool.server.keys("*replies*")
+    assert all(0 < pool.server.client.ttl(key) <= 180 for key in keys)
+    assert [*pool.folder.glob("payloads/*.payload")]
+    pool.server.client.delete(*keys)
+    monkeypatch.setattr(pool.runtime.payloads, "_now", lambda: time.time() + 180)
+    until(lambda: pool.runtime.payloads.sweep() or not leftovers(pool))
+
+
+def test_a_slow_consumer_keeps_what_is_its_own_and_nothing_runs_twice(site, monkeypatch):
+    monkeypatch.setattr(streams, "STREAM_SECONDS", 2)
+    site.redis()
+    shop = site.app(APP + "from gpuworkers.model import recorder; recorder.STREAM_SECONDS = 2")
+    site.worker("net")
+    sent = [bytes([n]) * 20_000 for n in range(40)]
+    results = shop.held.imap(sent, ["now"] * 16 + ["later"] * 24)
+    site.release("now")
+    first = next(results)
+    time.sleep(4)  # Twice the lifetime of anything that is not renewed.
+    site.release("later")
+    assert [first, *results] == sent
+    assert sum(note["count"] for note in site.notes("held")) == 40

@@ -1,5 +1,6 @@
-import json
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from kombu.utils import json
 
 from gpuworkers import PayloadError
 from gpuworkers.broker.payloads import GRACE_SECONDS, Payloads
@@ -21,8 +23,9 @@ def through_json(value):
 
 
 leaves = st.none() | st.booleans() | st.integers() | st.text() | st.binary() | st.just(bytes(range(256)) * 80)
+keys = st.text() | st.sampled_from(["__gpuworkers__", "__type__", "__value__"])
 values = st.recursive(
-    leaves, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3)
+    leaves, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3)
 )
 dtypes = arrays.scalar_dtypes() | arrays.unicode_string_dtypes() | arrays.array_dtypes(allow_subarrays=True)
 
@@ -71,6 +74,7 @@ def test_version_1_envelopes_stay_readable():
     "envelope",
     [
         {"__gpuworkers__": 2},
+        {"__gpuworkers__": 3, "type": "path", "path": "/a"},
         {"__gpuworkers__": 1},
         {"__gpuworkers__": 1, "type": "array", "dtype": "O", "shape": [1], "data": "AAAAAAAAAAA="},
         {"__gpuworkers__": 1, "type": "bytes", "payload": "../secret", "where": "/", "span": [0, 9]},
@@ -119,3 +123,117 @@ def test_a_brief_repr_names_large_values():
         == "(<float32 array (2, 3)>, <99 bytes>, {'a': [1]})"
     )
     assert len(brief(list(range(10**5)))) < 1100
+
+
+class Metres(np.ndarray):
+    pass
+
+
+def with_a_unit():
+    array = np.ones(2).view(Metres)
+    array.unit = "m"
+    return array
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        np.ma.array([[1, 2], [3, 4]], mask=[[0, 1], [0, 0]], fill_value=9, hard_mask=True).T,
+        np.ma.array([1.5, 2.5]),
+        np.ma.array([1, 2], "uint8", mask=[0, 1]),
+        np.ma.array([(1, 2.0)], [("a", "i4"), ("b", "f8")], mask=[(0, 1)]),
+        np.ma.masked,
+        np.ones((2, 2)).view(np.matrix),
+        {"__gpuworkers__": 1, "type": "path", "path": "/a"},
+        {"__type__": "decimal", "__value__": "1"},
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_what_version_1_would_misread_arrives_whole_under_version_2(value):
+    text, back = through_json(value)
+    assert (type(back), repr(back)) == (type(value), repr(value))
+    assert getattr(back, "hardmask", None) == getattr(value, "hardmask", None)
+    assert json.loads(text)["__gpuworkers__"] == 2
+
+
+def test_what_version_1_can_carry_is_still_written_as_version_1(tmp_path):
+    mapped = np.memmap(tmp_path / "file", "uint8", "w+", shape=2)
+    for value in (b"x", Path("/a"), np.int8(1), np.ones(2), mapped, np.ones(2).view(Metres), "x" * 10**6):
+        assert json.loads(through_json(value)[0])["__gpuworkers__"] == 1
+    plain = {"__type__": 1, "__value__": 2, "more": 3}
+    assert Packer(None).pack(plain) is plain
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        (with_a_unit(), "Metres.*numpy.asarray"),
+        ({1: "a", "1": "b"}, "same key"),
+        ({np.int64(1): "a", "1": "b"}, "same key"),
+    ],
+    ids=["an array with a unit", "keys that collide", "NumPy keys that collide"],
+)
+def test_what_would_lose_its_meaning_is_refused(value, words):
+    with pytest.raises(PayloadError, match=words):
+        Packer(None).pack(value)
+
+
+def test_a_payload_that_was_cut_short_is_an_error_and_not_a_shorter_value():
+    packer = Packer("somewhere")
+    packed = packer.pack(bytes(50_000))
+    with pytest.raises(PayloadError, match="cut short"):
+        Unpacker(lambda *_: packer.parts[0][:-1]).unpack(packed)
+
+
+TENSORS = {
+    "torch": "t = torch.tensor(ROWS, requires_grad=True); both = [t, t.bfloat16()]",
+    "jax": "t = jax.numpy.array(ROWS); both = [t, t.astype('bfloat16')]",
+    "tensorflow": "t = tensorflow.Variable(ROWS); both = [t, tensorflow.cast(t, 'bfloat16')]",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", TENSORS)
+def test_a_frameworks_tensor_becomes_an_array(framework):
+    script = f"""if True:
+        import sys
+        from gpuworkers.values.envelope import Packer, Unpacker
+        assert "{framework}" not in sys.modules
+        import {framework}
+        ROWS = [[1.5, 2.0]]
+        {TENSORS[framework]}
+        for back in Unpacker(None).unpack(Packer(None).pack(both)):
+            print(type(back).__name__, back.dtype, back.tolist())
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["ndarray float32 [[1.5, 2.0]]"] * 2, done.stderr
+
+
+def test_only_the_configured_folder_is_read_touched_or_emptied(tmp_path):
+    name, elsewhere, own = "ab" * 16, tmp_path / "elsewhere", tmp_path / "own"
+    elsewhere.mkdir()
+    own.mkdir()
+    file = elsewhere / f"{name}.payload"
+    file.write_bytes(b"secret")
+    written = file.stat().st_mtime_ns
+    envelope = {
+        "__gpuworkers__": 1,
+        "type": "bytes",
+        "payload": name,
+        "where": str(elsewhere),
+        "span": [0, 6],
+    }
+    for payloads in (Payloads(None, broker=None), Payloads(own, broker=None)):
+        with pytest.raises(PayloadError, match="payload_dir"):
+            payloads.unpack(envelope)
+        for seconds in (3600, 0):
+            payloads.keep([[name, str(elsewhere)]], seconds)
+        assert file.stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize("reference", [7, "text", [], [1, 2], ["a", "b", "c"], {"a": 1}, ["../a", "redis"]])
+def test_a_header_that_names_no_payload_releases_nothing(tmp_path, reference):
+    kept = tmp_path / f"{'ab' * 16}.payload"
+    kept.touch()
+    Payloads(tmp_path, broker=None).keep([reference], 0)
+    assert kept.exists()
