@@ -1,7 +1,7 @@
 """Models and tasks as the decorators declare them."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from inspect import Parameter
@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from .errors import ConfigError
 from .slot import Slot
+from .values.capture import capture
 
 M = TypeVar("M")
 
@@ -83,6 +84,10 @@ class TaskSpec:
         }
 
     @cached_property
+    def _default_ids(self) -> frozenset[int]:
+        return frozenset(id(each.default) for each in self.signature.parameters.values())
+
+    @cached_property
     def _prepare_keywords(self) -> frozenset[str]:
         assert self.prepare is not None
         try:
@@ -91,9 +96,17 @@ class TaskSpec:
             return frozenset()
         return frozenset(name for name, each in parameters.items() if each.kind is Parameter.KEYWORD_ONLY)
 
+    def keywords(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of a call's keyword arguments that are not positional parameters."""
+        return {k: v for k, v in kwargs.items() if k not in self.positional}
+
     def shared(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The keyword arguments that calls must agree on to share a batch."""
-        return self._keyword_defaults | {k: v for k, v in kwargs.items() if k not in self.positional}
+        return self._keyword_defaults | self.keywords(kwargs)
+
+    def copy_of(self, row: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A row that the function may change in place. A parameter's default stays the very same object."""
+        return tuple([value if id(value) in self._default_ids else capture(value) for value in row])
 
     def row(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         """One call's value for each positional parameter, however it was passed. May raise TypeError."""
@@ -124,16 +137,21 @@ class TaskSpec:
 
     def call(
         self, task: object, model: object, rows: Sequence[tuple[Any, ...]], shared: Mapping[str, Any]
-    ) -> list[Any]:
+    ) -> Sequence[Any]:
         """One call of the function, giving a value for each row. Without `batch` there is one row."""
         if self.batch is None:
             (row,) = rows
             return [self.function(*((task, model) if self.bind else (model,)), *row, **shared)]
-        values = self.function(model, *(list(column) for column in zip(*rows, strict=True)), **shared)
-        if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
+        values: Sequence[Any] = self.function(model, *map(list, zip(*rows, strict=True)), **shared)
+        # A set has no order, and a table iterates over its columns.
+        is_unordered = isinstance(values, str | bytes | Mapping | Set) or hasattr(values, "columns")
+        if is_unordered or not hasattr(values, "__len__"):
             raise TypeError(
                 f"{self.name} must return a list, one entry an item, not {type(values).__name__}."
             )
         if len(values) != len(rows):
-            raise ValueError(f"{self.name} returned {len(values)} results for {len(rows)} items.")
-        return list(values)
+            raise ValueError(
+                f"{self.name} returned {len(values)} results for {len(rows)} items. It must return one entry "
+                "an item, and not one an output: for (boxes, scores), return list(zip(boxes, scores))."
+            )
+        return values

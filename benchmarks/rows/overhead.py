@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import partial
 
 from gpuworkers.broker.keys import card_queue, shared_queue
-from gpuworkers.broker.records import Figures, Holder
+from gpuworkers.broker.records import Holder
 from gpuworkers.broker.registry import Registry
 from gpuworkers.runtime import runtime_of
+from gpuworkers.scheduling.figures import Figures
 
 from ..harness.rig import Rig
 from ..harness.waiting import BenchmarkError

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, replace
 from gpuworkers.broker.registry import ROUTES_SAMPLED
 from gpuworkers.client.router import SNAPSHOT_SECONDS
 from gpuworkers.scheduling.accounting import Account, Claim
+from gpuworkers.scheduling.batching import POLL_SECONDS
+from gpuworkers.scheduling.figures import WEIGHT
 from gpuworkers.scheduling.routing import Capacity, Routes
 from gpuworkers.settings.schema import Settings
-from gpuworkers.worker.fetcher import POLL_SECONDS
-from gpuworkers.worker.meter import WEIGHT
 
 from .scenario import Model, Scenario, Task
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from .connection import Broker
 from .keys import shared_queue
-from .records import load_holder
+from .records import Holder, load
 from .registry import ROUTES_SAMPLED
 
 
@@ -39,5 +39,5 @@ def take_census(broker: Broker, model: str, extra_queues: Sequence[str] = ()) ->
         replicas=replicas,
         serving=serving,
         rates=[rate for _, _, rate, *_ in map(json.loads, capacities) if rate],
-        load_seconds=load_holder(record).load_seconds if record else 0.0,
+        load_seconds=load(Holder, record).load_seconds if record else 0.0,
     )

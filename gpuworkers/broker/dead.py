@@ -1,10 +1,11 @@
 """Dead letters: messages that were set aside, kept whole with the reason."""
 
 import contextlib
-import json
 import time
 import uuid
 from dataclasses import dataclass, field
+
+import msgspec
 
 from .connection import Broker
 from .messages import PAYLOAD_HEADER, Stored
@@ -43,7 +44,9 @@ class DeadLetter:
     @property
     def payloads(self) -> list[Reference]:
         reference = self.stored and self.stored.fields["headers"].get(PAYLOAD_HEADER)
-        return [reference] if reference else []
+        with contextlib.suppress(msgspec.ValidationError):  # The header may be why it is a dead letter.
+            return [msgspec.convert(reference, tuple[str, str])]
+        return []
 
 
 class DeadLetters:
@@ -56,7 +59,7 @@ class DeadLetters:
         return int(self._broker.redis.hlen(self._key))
 
     def all(self) -> list[DeadLetter]:
-        letters = (load(DeadLetter, json.loads(text)) for _, text in self._broker.redis.hscan_iter(self._key))
+        letters = (load(DeadLetter, text) for _, text in self._broker.redis.hscan_iter(self._key))
         return sorted(letters, key=lambda letter: letter.time)
 
     def retry(self, letter: DeadLetter) -> None:

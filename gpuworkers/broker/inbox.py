@@ -1,16 +1,16 @@
 """Leased delivery: a message is in a queue or in one worker's in-flight record, never only in a process."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from .connection import Broker
-from .keys import BULK_PRIORITY, shared_queue
+from .keys import BULK_PRIORITY, shared_queue, side_queue
 from .messages import CHUNK_HEADER
 
 
 @dataclass(frozen=True)
-class Return:
+class Requeue:
     tag: str
     delay: float = 0.0
     replacements: Sequence[bytes] = ()
@@ -18,20 +18,26 @@ class Return:
 
 
 @dataclass(frozen=True)
-class Turn:
-    fetched: list[tuple[str, bytes]] = field(default_factory=list)
-    disowned: frozenset[str] = frozenset()
+class Fetch:
+    messages: list[tuple[str, bytes]]
+    """Each with its delivery tag."""
+    disowned: frozenset[str]
     """Acknowledged tags that had been handed on already."""
-    next_due: float | None = None
+    next_due: float | None
     """Seconds until a countdown ends."""
+    clock: float
+    """Redis's time, if there are messages."""
 
 
 class Inbox:
+    """One worker's in-flight record, and the queues that fill it. Only the thread that fetches changes it."""
+
     def __init__(self, broker: Broker, holder: str, model: str, extra_queues: Sequence[str] = ()) -> None:
         self._broker = broker
-        self._holder = holder
-        self._model = model
-        self._extra_queues = extra_queues
+        self.holder = holder
+        self.model = model
+        self._queues = [*extra_queues, shared_queue(model)]
+        self._queue_of = {name: queue for queue in self._queues for name in broker.keys.lists(queue)}
         self._shared = broker.keys.lists(shared_queue(model))
         self._bulk = broker.keys.list_for(shared_queue(model), BULK_PRIORITY)
         self._sequence = 0
@@ -43,24 +49,41 @@ class Inbox:
         """Take from `card_queue` first, within each priority. What it gives goes back to the shared queue."""
         lists = self._broker.keys.lists
         own = lists(card_queue) if card_queue else []
-        ordinary = [*map(lists, self._extra_queues), self._shared]
+        ordinary = [*map(lists, self._queues)]
         sources = []
         for level, shared in enumerate(self._shared):
             sources += [(own[level], shared)] if own else []
             sources += [(queue[level], queue[level]) for queue in ordinary]
         self._sources = json.dumps(sources)
-        self.watched = own[:1] + [name for queue in ordinary for name in queue]
-        """The lists where new work shows up."""
+        self._watched = own[:1] + [name for queue in ordinary for name in queue]
 
-    def exchange(self, acks: Sequence[str], wanted: int, *, chunk: bool, steal: bool) -> Turn:
-        """Acknowledge and fetch in one atomic step."""
+    def watched(self, labels: Iterable[str]) -> list[str]:
+        """The lists where new work shows up, with those of some side queues."""
+        return self._watched + [self._broker.keys.lists(side)[0] for side in self.side_queues(labels)]
+
+    def side_queues(self, labels: Iterable[str]) -> list[str]:
+        return [side_queue(queue, label) for label in labels for queue in self._queues]
+
+    def side_queue_for(self, tag: str, label: str) -> str:
+        return side_queue(self._queue_of[home_list(tag)], label)
+
+    def exchange(
+        self, acks: Sequence[str], wanted: int, side: Mapping[str, int], *, chunk: bool, steal: bool
+    ) -> Fetch:
+        """Acknowledge and fetch in one atomic step. `side` is how many may come from each label's queues."""
+        lists = self._broker.keys.lists
+        side_sources = [
+            (lists(side_queue(queue, label))[0], lists(queue)[0], most)
+            for label, most in side.items()
+            for queue in self._queues
+        ]
         first, self._sequence = self._sequence, self._sequence + wanted
         seen_list, seen_digest = self._seen or (b"", b"")
-        size, disowned, due_ms, seen, flat = self._broker.run(
+        size, disowned, due_ms, seen, flat, now_ms = self._broker.run(
             "exchange",
-            *(self._holder, self._model, json.dumps(acks), wanted, first),
+            *(self.holder, self.model, json.dumps(acks), wanted, first),
             *(self._sources, self._bulk, f'"{CHUNK_HEADER}"', int(chunk)),
-            *(self._shared[0], int(steal), seen_list, seen_digest),
+            *(self._shared[0], int(steal), seen_list, seen_digest, json.dumps(side_sources)),
         )
         self._seen = seen
         for tag in acks:
@@ -68,13 +91,12 @@ class Inbox:
         fetched = [(tag.decode(), raw) for tag, raw in zip(flat[::2], flat[1::2], strict=True)]
         if size > len(self._held) + len(fetched):
             # An earlier fetch ran but its reply was lost, or Redis came back without its last writes.
-            self._broker.run("reconcile", self._holder, json.dumps([*self._held, *dict(fetched)]))
+            self._broker.run("reconcile", self.holder, json.dumps([*self._held, *dict(fetched)]))
         self._held.update(fetched)
-        return Turn(
-            fetched, frozenset(tag.decode() for tag in disowned), due_ms / 1000 if due_ms >= 0 else None
-        )
+        next_due = due_ms / 1000 if due_ms >= 0 else None
+        return Fetch(fetched, frozenset(tag.decode() for tag in disowned), next_due, now_ms / 1000)
 
-    def give_back(self, returns: Sequence[Return]) -> None:
+    def give_back(self, returns: Sequence[Requeue]) -> None:
         """The first of `returns` ends up at the very front."""
         arguments: list[str | bytes | int] = []
         for each in reversed(returns):
@@ -84,22 +106,29 @@ class Inbox:
                 len(each.replacements),
                 *each.replacements[::-1],
             )
-        self._broker.run("give_back", self._holder, self._model, *arguments)
+        self._broker.run("give_back", self.holder, self.model, *arguments)
         for each in returns:
             self._held.pop(each.tag, None)
 
-    def bury(self, tag: str, letter_id: str, letter: str) -> None:
-        self._broker.run("bury", self._holder, tag, letter_id, letter)
+    def set_aside(self, labels: Mapping[str, str]) -> None:
+        """Move each tag's message to the back of the side queue with that label."""
+        pairs = [word for tag, label in labels.items() for word in (tag, self.side_queue_for(tag, label))]
+        self._broker.run("set_aside", self.holder, self.model, *pairs)
+        for tag in labels:
+            self._held.pop(tag, None)
+
+    def dead_letter(self, tag: str, letter_id: str, letter: str) -> None:
+        self._broker.run("dead_letter", self.holder, tag, letter_id.encode(errors="replace"), letter)
         self._held.pop(tag, None)
 
     def restore(self) -> None:
         """Write the in-flight record again, after Redis has lost it."""
         if self._held:
-            self._broker.redis.hset(self._broker.keys("inflight", self._holder), mapping=self._held)
+            self._broker.redis.hset(self._broker.keys("inflight", self.holder), mapping=self._held)
 
     def disowned(self) -> set[str]:
         """Forget, and return, the tags that are no longer in this worker's record."""
-        kept = self._broker.redis.hkeys(self._broker.keys("inflight", self._holder))
+        kept = self._broker.redis.hkeys(self._broker.keys("inflight", self.holder))
         gone = self._held.keys() - {tag.decode() for tag in kept}
         for tag in gone:
             del self._held[tag]

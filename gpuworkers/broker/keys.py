@@ -16,7 +16,8 @@ each holder. A holder's `traces` lists those that it is in, so that retiring it 
     replicas:MODEL   * hash         those that hold a slot
     routes:MODEL     * hash         those that take work, and their capacity
     siblings:MODEL     set          its card queues
-    card_queues        sorted set   [model, card queue, shared queue] -> until when a worker serves it
+    card_queues        sorted set   [model, card queue, shared queue] -> until when a worker serves it;
+                                    also [model, side queue, the queue that it is beside]
     delayed:MODEL      sorted set   "HOME LIST\\nmessage" -> when it is due
     note:MODEL         string       why its last worker could not start
     dead               hash         id -> dead letter
@@ -31,6 +32,7 @@ each holder. A holder's `traces` lists those that it is in, so that retiring it 
 
 from bisect import bisect
 from collections.abc import Sequence
+from urllib.parse import quote
 
 FORMAT_VERSION = 1
 BULK_PRIORITY = 9
@@ -43,6 +45,14 @@ def shared_queue(model: str) -> str:
 
 def card_queue(model: str, card: str) -> str:
     return f"gpu.{model}@{card}"
+
+
+def side_queue(queue: str, label: str) -> str:
+    """Where messages of `queue` wait for a rate limit, or for a worker whose code can run them.
+
+    Once no worker serves it, its messages go back to the front of `queue`, as those of a card's queue do.
+    """
+    return f"{queue}@{quote(label, safe=':')}"
 
 
 def is_routed_queue(queue: str, model: str) -> bool:

@@ -1,6 +1,5 @@
 """The slots on every card, and the line of those who wait for one."""
 
-import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -49,9 +48,7 @@ class Ledger:
         for card in cards:
             pipeline.hvals(self._keys("slots", card))
         return {
-            card: tuple(
-                sorted((load(Claim, json.loads(text)) for text in texts), key=lambda claim: claim.name)
-            )
+            card: tuple(sorted((load(Claim, text) for text in texts), key=lambda claim: claim.name))
             for card, texts in zip(cards, pipeline.execute(), strict=True)
         }
 
@@ -136,7 +133,7 @@ class Ledger:
         }
         return LedgerSnapshot(
             claims=claims,
-            line=[load(Ticket, json.loads(text)) for text in self._redis.hvals(self._keys("line"))],
+            line=[load(Ticket, text) for text in self._redis.hvals(self._keys("line"))],
             residents=residents,
             replicas=len(set(self._redis.hkeys(replicas)) - {holder.encode()}),
             in_grace=bool(self._redis.exists(self._keys("grace"))),

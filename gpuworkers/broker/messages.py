@@ -6,12 +6,15 @@ where a retry, which is a new message, does not inherit it.
 
 import base64
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
+from uuid import UUID
 
 import msgspec
 from kombu import Message
+from kombu.utils import json as kombu_json
 
 SENT_HEADER = "gpuworkers_sent"
 """When it was sent, in seconds since the epoch."""
@@ -27,15 +30,21 @@ class Chunk(TypedDict):
     stream: str
     first: int
     """The place of the first row in the whole input."""
+    count: NotRequired[int]
+    """How many rows it has, for a worker that cannot decode them."""
 
 
 class History(TypedDict, total=False):
+    """What has happened to a delivery."""
+
     crashes: int
     """Times that it killed a process while running alone."""
     limit: int
     """The largest batch that it may join, while it is a suspect."""
-    paced: bool
-    """It has waited its turn under a rate limit."""
+    unstored: int
+    """Times that it ran, and the backend refused its result."""
+    requeues: int
+    """Times that it asked to be put back."""
     events: list[str]
 
 
@@ -76,7 +85,7 @@ class Stored:
         history: History = self.fields.get("history", {})
         return history
 
-    def with_history(self, history: History) -> "Stored":
+    def with_history(self, history: Mapping[str, Any]) -> "Stored":
         return Stored(self.fields | {"history": {**self.history, **history}})
 
     def with_body(self, body: str, **headers: Any) -> "Stored":
@@ -89,6 +98,22 @@ class Stored:
 
     def dump(self) -> bytes:
         return json.dumps(self.fields).encode()
+
+    def names(self) -> dict[str, Any]:
+        """Its `id` and `task` as text, as far as they can be told. Protocol 1 has the id as a property."""
+        fields = self.fields
+        with suppress(Exception):
+            fields = self.typed().fields
+        headers, properties = fields["headers"], fields.get("properties")
+        task_id = headers.get("id") or (isinstance(properties, dict) and properties.get("correlation_id"))
+        found = {"id": task_id, "task": headers.get("task")}
+        return {
+            name: str(value) for name, value in found.items() if value and type(value) in (str, int, UUID)
+        }
+
+    def typed(self) -> "Stored":
+        """With the values that kombu's JSON marks with `__type__`, such as a UUID for an id, restored."""
+        return Stored(kombu_json.loads(self.dump()))
 
     def message(self, accept: Collection[str]) -> Message:
         fields, properties = self.fields, self.fields["properties"]

@@ -1,36 +1,22 @@
 """What a holder says of itself, and how records are stored."""
 
 import json
-from dataclasses import dataclass, fields
-from typing import Any, Literal, TypeVar
+from dataclasses import dataclass, field, fields
+from typing import Literal, TypeVar
+
+import msgspec
 
 from ..scheduling.accounting import Card
+from ..scheduling.figures import Figures
 
 T = TypeVar("T")
 State = Literal["loading", "ready", "busy", "parked", "draining"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Figures:
-    """A worker's running totals since it started, and its recent averages."""
-
-    items: int = 0
-    failures: int = 0
-    batches: int = 0
-    run_seconds: float = 0.0
-    wait_seconds: float = 0.0
-    """From sending (or a countdown's end) to starting, summed over `items`."""
-    loads: int = 0
-    restarts: int = 0
-    rate: float | None = None
-    """Items a second while the model runs."""
-    recent_batch: float | None = None
-    recent_wait: float | None = None
-    recent_latency: float | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
 class Holder:
+    """The record that a worker, `up` or a job publishes with each renewal of its lease."""
+
     id: str = ""
     kind: Literal["worker", "up", "job"]
     name: str
@@ -43,10 +29,13 @@ class Holder:
     memory_fraction: float | None = None
     waiting_for: str | None = None
     """Why it has no slot yet, with the sums."""
+    device_fault: str | None = None
+    """Why its readings of the cards are stale."""
 
     # The rest is a worker's alone.
     model: str | None = None
-    state: State | None = None
+    state: str | None = None
+    """A `State`, or one that a later release has added."""
     framework: str | None = None
     pool: Literal["process", "solo"] | None = None
     model_pid: int | None = None
@@ -62,24 +51,23 @@ class Holder:
     load_seconds: float = 0.0
     min_replicas: int | None = None
     """None if it may never be parked."""
-    figures: Figures = Figures()
+    figures: Figures = field(default_factory=Figures)
+    fault: str | None = None
+    """Why it takes no work though its model is loaded, with the remedy."""
+    side_queues: tuple[str, ...] = ()
+    """Those that it serves. See `keys.side_queue`."""
+    signatures: dict[str, tuple[tuple[str, int, bool], ...]] = field(default_factory=dict)
+    """By task, each parameter's name and kind, and whether it has a default."""
 
     @property
     def accepting(self) -> bool:
-        return self.state in ("ready", "busy")
+        return self.state in ("ready", "busy") and self.fault is None
 
 
 def dump(record: object) -> str:
     return json.dumps(record, default=lambda each: {f.name: getattr(each, f.name) for f in fields(each)})
 
 
-def load(kind: type[T], values: dict[str, Any]) -> T:
+def load(kind: type[T], text: bytes | str) -> T:
     """Fields that a later release adds are passed over, so that mixed releases can share a Redis."""
-    known = kind.__dataclass_fields__  # type: ignore[attr-defined]
-    return kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in values.items() if k in known})
-
-
-def load_holder(text: bytes | str) -> Holder:
-    values = json.loads(text)
-    cards = [load(Card, card) for card in values["cards"]]
-    return load(Holder, values | {"cards": cards, "figures": load(Figures, values["figures"])})
+    return msgspec.convert(json.loads(text), kind)  # msgspec's own parser takes no lone surrogate.

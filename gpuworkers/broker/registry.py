@@ -8,7 +8,7 @@ from typing import Literal
 from ..scheduling.routing import Capacity
 from .connection import Broker
 from .keys import shared_queue
-from .records import Holder, dump, load_holder
+from .records import Holder, dump, load
 
 ROUTES_SAMPLED = 16
 NOTE_SECONDS = 86400
@@ -57,15 +57,16 @@ class Registry:
             holder.queue or "",
             shared_queue(holder.model or ""),
             json.dumps(capacity) if holder.accepting else "",
+            *holder.side_queues,
         )
         return standing.decode(), bool(asked)
 
     def resign(self, holder: str, *, lost: bool = False) -> None:
         self._broker.run("resign", holder, int(lost))
 
-    def expire(self, holder: str) -> None:
-        """End the lease of a holder that is known to be dead, so that nobody has to wait it out."""
-        self._redis.zadd(self._keys("leases"), {holder: 0}, xx=True)
+    def reap(self, holder: str, model: str) -> bool:
+        """Hand on the work of a holder that is known to be dead. False if it has no lease here."""
+        return bool(self._broker.run("reap", holder, model, shared_queue(model)))
 
     def holders(self, ids: Sequence[str] | None = None) -> list[Holder]:
         """Every holder whose lease is good, or those of `ids`."""
@@ -76,7 +77,7 @@ class Registry:
             expiries = self._redis.zmscore(self._keys("leases"), ids)
             ids = [each for each, expiry in zip(ids, expiries, strict=True) if expiry and expiry > now_ms]
         records = self._redis.hmget(self._keys("holders"), ids) if ids else []
-        return sorted((load_holder(record) for record in records if record), key=lambda holder: holder.name)
+        return sorted((load(Holder, record) for record in records if record), key=lambda holder: holder.name)
 
     def workers(self, model: str) -> list[Holder]:
         return self.holders(self._redis.hkeys(self._keys("members", model)))

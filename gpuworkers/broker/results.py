@@ -2,19 +2,22 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from datetime import datetime
-from enum import Enum, auto
 from typing import Any
 
 from celery import states
 from celery.backends.redis import RedisBackend
+from kombu.exceptions import EncodeError
 
+from ..errors import PayloadError
+from ..scheduling.blame import ChordState
 from .connection import lua
-from .outage import OutageRetry
+from .outage import OutageRetry, through_outage
 
 SOCKET_TIMEOUT_SECONDS = 10.0
+CANARY_ID = "gpuworkers-canary"
 
 
 def bound_waits(backend: Any) -> None:
@@ -34,7 +37,8 @@ def _wait_out_outages(backend: Any) -> None:
 class _Write:
     value: str | bytes
     seconds: int
-    duplicate: bool
+    is_late: bool
+    """It is from a redelivery, or is a RETRY, which the retry itself may have overtaken."""
     expected: bytes = b""
 
 
@@ -42,10 +46,15 @@ class _Buffer(threading.local):
     def __init__(self) -> None:
         self.writes: dict[bytes, _Write] = {}
         self.holding = False
+        self.watched: object = None
+        self.has_ended = False
 
 
 class ResultWriter:
-    """Takes over one Redis backend's writes. The check that a stored success stands becomes atomic."""
+    """Takes over one backend's writes, so that they wait out an outage. Each thread has its own buffer.
+
+    With Redis, many results also share a round trip, and the check that a final state stands is atomic.
+    """
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
@@ -57,6 +66,8 @@ class ResultWriter:
             self._count_chord_part = backend.on_chord_part_return
             backend._store_result = self._store
             backend.on_chord_part_return = self._on_chord_part_return
+        else:
+            self._store_result, backend.store_result = backend.store_result, self._store_elsewhere
 
     @classmethod
     def of(cls, backend: Any) -> "ResultWriter":
@@ -74,6 +85,40 @@ class ResultWriter:
         finally:
             self._buffer.holding = False
             self._flush()
+
+    def watch(self, task_id: object) -> None:
+        """Note from now on whether this thread stores the end of this task. See `ensure_ended`."""
+        self._buffer.watched, self._buffer.has_ended = task_id, False
+
+    def ensure_ended(self, request: Any, error: Exception) -> bool:
+        """Fail the watched task with `error`, unless it has ended. False if the backend refuses that too."""
+        if not self._buffer.has_ended:
+            with suppress(Exception):
+                self._backend.mark_as_failure(self._buffer.watched, error, request=request)
+        return self._buffer.has_ended
+
+    def _note(self, task_id: object, state: str) -> None:
+        if task_id == self._buffer.watched and state in states.READY_STATES:
+            self._buffer.has_ended = True
+
+    def _store_elsewhere(self, task_id: str, result: Any, state: str, *args: Any, **options: Any) -> Any:
+        stored = through_outage(
+            lambda: self._store_result(task_id, result, state, *args, **options), passes=self._is_down
+        )
+        self._note(task_id, state)
+        return stored
+
+    def _is_down(self, error: Exception) -> bool:
+        """Each backend has errors of its own. One that refuses a trivial result too is at fault itself."""
+        if isinstance(error, EncodeError | PayloadError):
+            return False
+        try:
+            self._store_result(CANARY_ID, None, states.SUCCESS)
+        except Exception:
+            return True
+        with suppress(Exception):
+            self._backend.forget(CANARY_ID)
+        return False
 
     def _store(
         self,
@@ -93,10 +138,11 @@ class ResultWriter:
         seconds = backend.failure_expires if state == states.FAILURE else backend.expires
         duplicate = bool((getattr(request, "delivery_info", None) or {}).get("redelivered"))
         self._buffer.writes[backend.get_key_for_task(task_id)] = _Write(
-            backend.encode(meta), seconds or 0, duplicate
+            backend.encode(meta), seconds or 0, is_late=duplicate or state == states.RETRY
         )
         if not self._buffer.holding:
             self._flush()
+        self._note(task_id, state)
         return result
 
     def _success(self, result: Any, request: Any) -> dict[str, Any]:
@@ -119,38 +165,36 @@ class ResultWriter:
         return self._count_chord_part(*args, **kwargs)
 
     def _flush(self) -> None:
-        writes, self._buffer.writes = list(self._buffer.writes.items()), {}
-        while writes:
-            arguments = [
-                field for _, write in writes for field in (write.value, write.seconds, write.expected)
-            ]
-            conflicts = self._script(keys=[key for key, _ in writes], args=arguments)
-            again = []
-            for index, actual in zip(conflicts[::2], conflicts[1::2], strict=True):
-                key, write = writes[index]
-                if not self._stands(actual, write):
-                    write.expected = actual
-                    again.append((key, write))
-            writes = again
+        buffer = self._buffer
+        try:
+            while buffer.writes:
+                buffer.writes = through_outage(lambda: self._write(buffer.writes))
+        finally:
+            if not buffer.holding:  # Within a block they stay, so that its end tries again or raises.
+                buffer.writes = {}
+
+    def _write(self, writes: dict[bytes, _Write]) -> dict[bytes, _Write]:
+        """Returns those that met another value than expected, and may replace it."""
+        keys = list(writes)
+        arguments = [field for each in writes.values() for field in (each.value, each.seconds, each.expected)]
+        conflicts = self._script(keys=keys, args=arguments)
+        return {
+            keys[index]: replace(writes[keys[index]], expected=actual)
+            for index, actual in zip(conflicts[::2], conflicts[1::2], strict=True)
+            if not self._stands(actual, writes[keys[index]])
+        }
 
     def _stands(self, stored: bytes, against: _Write) -> bool:
-        """A failure yields to a new call with the same id, as in Celery, but not to a redelivery."""
+        """A success always does. A failure yields to a new call with the same id, as in Celery."""
         status = self._backend.decode(stored)["status"] if stored else None
-        return status == states.SUCCESS or (status == states.FAILURE and against.duplicate)
-
-
-class ChordState(Enum):
-    SETTLED = auto()
-    """The body has been sent, or the chord has failed."""
-    UNCLAIMED = auto()
-    CLAIMED = auto()
-    """Someone has undertaken to send the body, and may have died before doing so."""
+        return status == states.SUCCESS or (status in states.READY_STATES and against.is_late)
 
 
 def chord_state(backend: Any, group: str) -> ChordState:
     if not isinstance(backend, RedisBackend):
         return ChordState.SETTLED
-    claim, size = backend.client.mget([backend.get_key_for_group(group, suffix) for suffix in (".c", ".s")])
+    keys = [backend.get_key_for_group(group, suffix) for suffix in (".c", ".s")]
+    claim, size = through_outage(lambda: backend.client.mget(keys))
     if claim in (b"done", "done") or size is None:
         return ChordState.SETTLED
     return ChordState.UNCLAIMED if claim is None else ChordState.CLAIMED

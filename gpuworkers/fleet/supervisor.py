@@ -15,7 +15,8 @@ from ..broker.ledger import Ledger
 from ..broker.records import Holder, State
 from ..broker.registry import Registry
 from ..devices.inventory import Inventory
-from ..errors import DeviceError, GpuWorkersError, NoRoomError
+from ..devices.readings import CardReadings
+from ..errors import GpuWorkersError, NoRoomError
 from ..processes.heartbeat import HeartbeatFile
 from ..runtime import Runtime
 from ..scheduling.accounting import Account, no_room
@@ -42,6 +43,8 @@ class Fleet:
 
 
 class Supervisor:
+    """Owns the workers that `up` runs on this host. Other threads only set its events, and describe it."""
+
     def __init__(self, runtime: Runtime, fleet: Fleet, log: Log) -> None:
         self.stop = threading.Event()
         """Let the workers finish their running batches, and end."""
@@ -63,6 +66,8 @@ class Supervisor:
         self._flower: Child | None = None
         self._planned = 1
         self._heartbeat = HeartbeatFile()
+        self._cards = self._inventory.cards()
+        self._readings = CardReadings(self._inventory.cards)
         self._lease = Lease(runtime, self._beat)
         self._turned = time.monotonic()
 
@@ -86,7 +91,7 @@ class Supervisor:
         self._turned = time.monotonic()
         for group in self._groups.values():
             for record in group.reap():
-                self._registry.expire(record.id)
+                self._registry.reap(record.id, record.model or "")
         self._launch_the_unserved()
         self._observe()
         if self.ready.is_set() or all(group.registered for group in self._groups.values()):
@@ -207,7 +212,7 @@ class Supervisor:
             child.kill()
         with suppress(*REDIS_ERRORS):
             for record in (record for group in self._groups.values() for record in group.reap()):
-                self._registry.expire(record.id)
+                self._registry.reap(record.id, record.model or "")
 
     def _beat(self) -> Holder:
         holder, stopping, served = self._describe(), self.stop.is_set(), self.ready.is_set()
@@ -222,12 +227,15 @@ class Supervisor:
         return holder
 
     def _describe(self) -> Holder:
-        holder = Holder(kind="up", name=f"up@{self._host}", host=self._host, pid=os.getpid())
-        with suppress(DeviceError):
-            return replace(
-                holder, cards=tuple(self._inventory.cards()), headroom=self._runtime.settings.headroom
-            )
-        return holder
+        return Holder(
+            kind="up",
+            name=f"up@{self._host}",
+            host=self._host,
+            pid=os.getpid(),
+            cards=self._readings.latest(self._cards),
+            headroom=self._runtime.settings.headroom,
+            device_fault=self._readings.fault,
+        )
 
 
 def _unparkable(model: ModelSettings) -> ModelSettings:

@@ -16,6 +16,7 @@ from ..errors import OutOfMemoryError
 from ..frameworks.base import is_out_of_memory
 from ..settings.units import format_size
 from ..slot import Slot
+from ..values.capture import capture
 from .loading import adapter_for
 
 logger = logging.getLogger(__name__)
@@ -23,22 +24,40 @@ logger = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class Item:
+    """One call's arguments, and then its value or its error."""
+
+    sent: tuple[Any, ...] = ()
+    """The arguments as the message has them. No user's code is given these."""
     row: tuple[Any, ...] = ()
+    """A copy for the next attempt, after `prepare`."""
     value: Any = None
     error: Exception | None = None
 
 
 @dataclass(frozen=True)
 class Call:
+    """What the items of one batch have in common."""
+
     spec: TaskSpec
     task: Any
-    shared: Mapping[str, Any]
+    keywords: Mapping[str, Any]
+    """As sent. Each call of the function gets a copy."""
     soft_limit: float | None
     announce: Callable[[], None]
     """Told before each call of the function, since time limits are per call."""
+    renew: Callable[[Sequence[Item]], None]
+    """Makes the items' rows afresh, since a failed attempt may have changed them in place."""
+    stored_at_once: bool = False
+    """The value is stored before the function is called again, so it needs no copy."""
+
+
+class _AmbiguousShapeError(Exception):
+    """A result that fits the batch as one entry an item, and also as one entry an output."""
 
 
 class Caller:
+    """Owns the model, and what calling it has taught about each task. Only the main thread uses it."""
+
     def __init__(self, model: object, slot: Slot) -> None:
         self.limits: dict[str, int] = {}
         """By task, the batch size that running out of memory has taught."""
@@ -48,6 +67,8 @@ class Caller:
         self._slot = slot
         self._adapter = adapter_for(slot)
         self._oversized = False
+        self._itemwise: set[str] = set()
+        """The tasks that are known to return one entry an item."""
 
     def run(self, call: Call, items: Sequence[Item], batch: int) -> None:
         """Give each item a value or an error."""
@@ -72,8 +93,8 @@ class Caller:
             return
         half = (len(items) + 1) // 2
         # A task that answers running out of memory with `self.retry(exc=...)` has dealt with it.
-        if is_out_of_memory(error) and not isinstance(error, TaskPredicate):
-            text = f"{type(error).__name__}: {error}"
+        if _ran_out_of_memory(error) and not isinstance(error, TaskPredicate):
+            text = _described(error)
             del error  # Its traceback keeps the tensors alive.
             gc.collect()
             with suppress(Exception):
@@ -88,22 +109,32 @@ class Caller:
             if len(items) == 1:
                 items[0].error = error
             del error
-        if len(items) > 1:
-            self._in_parts(call, items, half)
+        if len(items) > 1 and not self.broken:
+            call.announce()
+            call.renew(items)
+            self._in_parts(call, [item for item in items if item.error is None], half)
 
     def _call(self, call: Call, items: Sequence[Item]) -> Exception | None:
+        spec = call.spec
         call.announce()
         try:
+            shared = spec.shared(capture(call.keywords))
             with _soft_limit(call.soft_limit):
-                values = call.spec.call(call.task, self._model, [item.row for item in items], call.shared)
+                returned = spec.call(call.task, self._model, [item.row for item in items], shared)
+            if spec.batch is not None and spec.name not in self._itemwise:
+                if _may_be_outputs(returned):
+                    return _AmbiguousShapeError()
+                self._itemwise.add(spec.name)
+            values = list(returned if call.stored_at_once else capture(returned))
+            pairs = list(zip(items, values, strict=True))
         except Exception as error:
             traceback.clear_frames(error.__traceback__)
             return error
         failed = None
-        for item, value in zip(items, values, strict=True):
-            if call.spec.batch is not None and isinstance(value, Exception):
+        for item, value in pairs:
+            if spec.batch is not None and isinstance(value, Exception):
                 item.error = failed = (
-                    self.too_large(call.spec, repr(value)) if is_out_of_memory(value) else value
+                    self.too_large(spec, _described(value)) if _ran_out_of_memory(value) else value
                 )
             else:
                 item.value = value
@@ -121,7 +152,28 @@ class Caller:
         try:
             self._adapter.probe()
         except Exception:
-            self.broken = f"{type(after).__name__}: {after}"
+            self.broken = _described(after)
+
+
+def _may_be_outputs(returned: Sequence[Any]) -> bool:
+    """`(boxes, scores)` has the right length for a batch of two. Only a smaller batch can tell them apart."""
+    if len(returned) == 1:
+        return False
+    first = next(iter(returned))
+    is_column = isinstance(first, list | tuple) or bool(getattr(first, "ndim", 0))
+    return isinstance(returned, tuple) or (is_column and len(first) == len(returned))
+
+
+def _ran_out_of_memory(error: Exception) -> bool:
+    with suppress(Exception):  # An exception's own `__str__` may raise.
+        return is_out_of_memory(error)
+    return False
+
+
+def _described(error: Exception) -> str:
+    with suppress(Exception):
+        return f"{type(error).__name__}: {error}"
+    return type(error).__name__
 
 
 def raise_soft_limit(*_: object) -> NoReturn:

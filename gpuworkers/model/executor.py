@@ -5,6 +5,7 @@ The model process gives each stage a thread, so they overlap. The solo pool runs
 
 import logging
 import os
+import pickle
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,6 +21,7 @@ from ..broker.outage import through_outage
 from ..declarations import TaskSpec
 from ..runtime import Runtime
 from ..slot import Slot
+from ..values.capture import capture
 from .caller import Call, Caller, Item
 from .loading import adapter_for
 from .protocol import Finished, Kind, Order, Outcome, Ran, Started
@@ -33,28 +35,34 @@ LEAST_PREPARE_THREADS = 2
 
 @dataclass
 class Work:
+    """An order, with its arguments opened."""
+
     order: Order
     spec: TaskSpec
     task: Any
+    requests: dict[str, dict[str, Any]]
     items: dict[str, list[Item]] = field(default_factory=dict)
     """By delivery tag. Only a message of `imap` has more than one."""
-    shared: Mapping[str, Any] = field(default_factory=dict)
+    keywords: Mapping[str, Any] = field(default_factory=dict)
     preparing: list[Future[None]] = field(default_factory=list)
     seconds: float = 0.0
 
     @property
-    def all_items(self) -> list[Item]:
-        return [item for items in self.items.values() for item in items]
+    def runnable(self) -> list[Item]:
+        return [item for items in self.items.values() for item in items if item.error is None]
 
     @property
     def traced_live(self) -> bool:
         """An unbatched call runs inside Celery's tracer, so that `self.request` and `retry` are real."""
-        return self.spec.batch is None and CHUNK_HEADER not in next(iter(self.order.requests.values()))
+        return self.spec.batch is None and CHUNK_HEADER not in next(iter(self.requests.values()))
 
 
 class Executor:
+    """Takes orders through their stages. A `Work` belongs to one stage, and so to one thread, at a time."""
+
     def __init__(self, runtime: Runtime, slot: Slot, hostname: str, report: Callable[..., None]) -> None:
         self.dropped: set[str] = set()
+        """The tags of calls for which nothing is to be stored."""
         self._runtime = runtime
         self._model = runtime.loaded[slot.name]
         self._report = report
@@ -79,17 +87,16 @@ class Executor:
 
     def read(self, order: Order) -> Work:
         """Open the arguments, and set `prepare` going."""
-        work = Work(order, self._runtime.tasks[order.task], self._runtime.app.tasks[order.task])
-        for tag, request in order.requests.items():
+        requests = {tag: pickle.loads(request) for tag, request in order.requests.items()}
+        work = Work(order, self._runtime.tasks[order.task], self._runtime.app.tasks[order.task], requests)
+        for tag, request in requests.items():
             try:
                 work.items[tag] = self._open(work, request)
             except Exception as error:
                 count = len(request["args"][0]) if CHUNK_HEADER in request else 1
                 work.items[tag] = [Item(error=error) for _ in range(count)]
-        if work.spec.prepare is not None:
-            items = [item for item in work.all_items if item.error is None]
-            shares = (items[start :: self._threads] for start in range(min(self._threads, len(items))))
-            work.preparing = [self._preparers.submit(self._prepare, work, share) for share in shares]
+        if work.spec.prepare is not None or not work.traced_live:
+            work.preparing = self._make_rows(work, work.runnable)
         return work
 
     def run(self, work: Work) -> bool:
@@ -97,15 +104,14 @@ class Executor:
         order = work.order
         self._report(Started(order.number))
         started = time.monotonic()
-        for future in work.preparing:
-            future.result()
+        _await(work.preparing)
         if work.traced_live:
             self._run_traced(work, started)
             return False
         if work.task.track_started:
-            self._recorder.mark_started(work.task, list(order.requests.values()), os.getpid())
-        items = [item for item in work.all_items if item.error is None]
-        self._caller.run(self._call(work, work.shared), items, self._runtime.batch_size(work.spec))
+            self._recorder.mark_started(work.task, list(work.requests.values()), os.getpid())
+        items = work.runnable
+        self._caller.run(self._call(work), items, self._runtime.batch_size(work.spec))
         if self.broken and len(items) > 1:
             return False  # Any of them may be to blame, and only a new process can find out.
         work.seconds = time.monotonic() - started
@@ -115,8 +121,8 @@ class Executor:
     def finish(self, work: Work) -> None:
         outcomes = {}
         try:
-            with self._recorder.together():
-                for tag, request in work.order.requests.items():
+            with self._recorder.together(work.task):
+                for tag, request in work.requests.items():
                     items = work.items[tag]
                     if tag in self.dropped:
                         outcomes[tag] = Outcome(Kind.IGNORED)
@@ -124,40 +130,66 @@ class Executor:
                         outcomes[tag] = self._recorder.reply(request[CHUNK_HEADER], items, work.seconds)
                     else:
                         outcomes[tag] = self._recorder.replay(work.task, request, items[0], work.seconds)
-        except Exception:
-            logger.exception(
-                "The results of %s could not be stored. The batch will run again.", work.spec.name
-            )
-            outcomes = dict.fromkeys(work.order.requests, Outcome(Kind.UNSTORED))
+        except Exception as error:
+            logger.exception("The results of %s could not be stored.", work.spec.name)
+            outcomes = dict.fromkeys(work.requests, Outcome(Kind.UNSTORED, repr(error)))
         self._report(self._finished(work, outcomes))
+
+    def discard(self, work: Work) -> None:
+        """The worker took the order back."""
+        self.dropped -= work.requests.keys()
+        for future in work.preparing:
+            future.cancel()
 
     def _open(self, work: Work, request: dict[str, Any]) -> list[Item]:
         unpack = self._runtime.payloads.unpacker().unpack
-        args, kwargs = through_outage(lambda: unpack((request["args"], request["kwargs"])))
-        request["args"], request["kwargs"] = args, kwargs
-        items = [Item(work.spec.row(row, kwargs)) for row in (args[0] if CHUNK_HEADER in request else [args])]
-        work.shared = work.spec.shared(kwargs)
+        if CHUNK_HEADER in request:
+            kwargs = through_outage(lambda: unpack(request["kwargs"]))
+            items = [self._open_row(work, unpack, row, kwargs) for row in request["args"][0]]
+        else:
+            args, kwargs = through_outage(lambda: unpack((request["args"], request["kwargs"])))
+            request["args"], request["kwargs"] = args, kwargs
+            items = [Item(work.spec.row(args, kwargs))]
+        work.keywords = work.spec.keywords(kwargs)
         return items
 
+    def _open_row(self, work: Work, unpack: Callable[[Any], Any], row: Any, kwargs: Any) -> Item:
+        try:
+            return Item(work.spec.row(through_outage(lambda: unpack(row)), kwargs))
+        except Exception as error:
+            return Item(error=error)
+
+    def _make_rows(self, work: Work, items: Sequence[Item]) -> list[Future[None]]:
+        if work.spec.prepare is None:
+            self._prepare(work, items)
+            return []
+        shares = (items[start :: self._threads] for start in range(min(self._threads, len(items))))
+        return [self._preparers.submit(self._prepare, work, share) for share in shares]
+
     def _prepare(self, work: Work, items: Sequence[Item]) -> None:
+        spec = work.spec
         for item in items:
             try:
-                item.row = work.spec.prepared(self._model, item.row, work.shared)
+                item.row = spec.copy_of(item.sent)
+                if spec.prepare is not None:
+                    item.row = spec.prepared(self._model, item.row, spec.shared(capture(work.keywords)))
             except MemoryError as error:
-                item.error = self._caller.too_large(work.spec, repr(error))
+                item.error = self._caller.too_large(spec, repr(error))
             except Exception as error:
                 item.error = error
 
     def _run_traced(self, work: Work, started: float) -> None:
         order, spec = work.order, work.spec
-        ((tag, request),) = order.requests.items()
+        ((tag, request),) = work.requests.items()
         (item,) = work.items[tag]
 
         def body(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             if item.error is None:
-                if spec.prepare is None:  # A signal handler or `before_start` may have changed them.
-                    item.row = spec.row(args, kwargs)
-                self._caller.run(self._call(work, spec.shared(kwargs)), [item], 1)
+                # A signal handler or `before_start` may have changed the arguments.
+                work.keywords = spec.keywords(kwargs)
+                if spec.prepare is None:
+                    item.row = spec.copy_of(spec.row(args, kwargs))  # A retry sends the originals.
+                self._caller.run(self._call(work), [item], 1)
             if order.timed:  # Waiting for Redis to take the result is not the task's time.
                 self._report(Ran(order.number, time.monotonic() - started))
             if tag in self.dropped:
@@ -167,11 +199,23 @@ class Executor:
         outcome = self._recorder.trace(work.task, request, body)
         self._report(Ran(order.number, time.monotonic() - started), self._finished(work, {tag: outcome}))
 
-    def _call(self, work: Work, shared: Mapping[str, Any]) -> Call:
+    def _call(self, work: Work) -> Call:
         order = work.order
-        announce = partial(self._report, Started(order.number)) if order.timed else lambda: None
-        return Call(work.spec, work.task, shared, order.soft_limit, announce)
+        return Call(
+            work.spec,
+            work.task,
+            work.keywords,
+            order.soft_limit,
+            announce=partial(self._report, Started(order.number)) if order.timed else lambda: None,
+            renew=lambda items: _await(self._make_rows(work, items)),
+            stored_at_once=work.traced_live,
+        )
 
     def _finished(self, work: Work, outcomes: dict[str, Outcome]) -> Finished:
         self.dropped -= outcomes.keys()
         return Finished(work.order.number, outcomes, self._caller.limits.get(work.spec.name), self.held())
+
+
+def _await(futures: Sequence[Future[None]]) -> None:
+    for future in futures:
+        future.result()

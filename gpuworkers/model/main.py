@@ -18,13 +18,14 @@ from celery import signals
 from celery._state import _set_task_join_will_block
 from celery.app.trace import setup_worker_optimizations
 
+from ..broker.outage import RETRY_SECONDS, current_outage
 from ..runtime import Runtime
 from ..scheduling.batching import head_start
 from .caller import raise_soft_limit
 from .executor import Executor, Work
 from .loading import adapter_for, load_failure, load_model
 from .origin import import_app
-from .protocol import TOKEN, Boot, Broken, Drop, Loaded, frame, unframe
+from .protocol import TOKEN, Boot, Broken, Drop, Loaded, Outage, frame, unframe
 
 SWITCH_INTERVAL_SECONDS = 0.0005
 """So that the thread that feeds the card does not wait 5 ms for one that stores results."""
@@ -47,6 +48,14 @@ class _Link:
         data = frame(*reports)
         with self._sending:
             self._socket.sendall(data)
+
+
+def _report_outages(link: _Link) -> None:
+    reported = None
+    while True:
+        time.sleep(RETRY_SECONDS)
+        if (error := current_outage()) != reported:
+            link.report(Outage(reported := error))
 
 
 def _essential(target: Callable[[], None], name: str) -> threading.Thread:
@@ -109,8 +118,7 @@ def _serve(executor: Executor, messages: Iterator[Any], tokens: int) -> None:
     storing = _essential(writer, "store")
     while not executor.broken and (token := os.read(tokens, TOKEN.size)):
         while (work := read.get()).order.number != TOKEN.unpack(token)[0]:
-            for future in work.preparing:  # The worker took this order back.
-                future.cancel()
+            executor.discard(work)
         if executor.run(work):
             if not read.empty():
                 quiet_until = time.monotonic() + head_start(work.seconds)
@@ -139,6 +147,7 @@ def main(link_descriptor: int, tokens: int) -> int:
     executor = Executor(runtime, boot.slot, boot.hostname, link.report)
     gc.freeze()  # Otherwise each full collection walks the framework's million objects, and stalls the card.
     link.report(Loaded(executor.held()))
+    _essential(lambda: _report_outages(link), "outages")
     try:
         _serve(executor, messages, tokens)
     except BaseException:  # Such as sys.exit() in a task. Threads that it left must not keep this alive.

@@ -41,8 +41,8 @@ class Order(NamedTuple):
 
     number: int
     task: str
-    requests: dict[str, dict[str, Any]]
-    """Celery's request dicts by delivery tag, with arguments still packed."""
+    requests: dict[str, bytes]
+    """Celery's request dicts by delivery tag, each pickled, with arguments still packed."""
     soft_limit: float | None
     timed: bool
     """Whether a hard limit applies, so that the worker must hear of each call of the function."""
@@ -80,6 +80,12 @@ class Broken(NamedTuple):
     reason: str
 
 
+class Outage(NamedTuple):
+    """The process has begun to wait for Redis or the result backend, or with None has stopped waiting."""
+
+    error: str | None
+
+
 class Kind(Enum):
     SUCCEEDED = auto()
     FAILED = auto()
@@ -88,7 +94,7 @@ class Kind(Enum):
     REJECTED = auto()
     REQUEUED = auto()
     UNSTORED = auto()
-    """The result could not be stored, so the message must not be acknowledged."""
+    """The backend works, but refuses this result. The message must not be acknowledged."""
 
 
 class Outcome(NamedTuple):
@@ -109,7 +115,7 @@ class Finished(NamedTuple):
     held: int | None
 
 
-Report = Loaded | LoadFailed | Started | Ran | Broken | Finished
+Report = Loaded | LoadFailed | Started | Ran | Broken | Outage | Finished
 
 
 def frame(*messages: object) -> bytes:

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
+from traceback import format_exc
 from typing import Any
 
 from celery import states
@@ -11,6 +12,7 @@ from celery.app import trace
 from celery.app.task import Context
 from celery.exceptions import Ignore, Reject
 from kombu.utils import json
+from kombu.utils.encoding import safe_repr
 
 from ..broker.messages import Chunk
 from ..broker.outage import through_outage
@@ -29,55 +31,62 @@ _KINDS = {states.RETRY: Kind.RETRIED, states.IGNORED: Kind.IGNORED}
 
 
 class Recorder:
+    """Stores outcomes. The thread that stores uses it for batches, and the main thread for single calls."""
+
     def __init__(self, runtime: Runtime, hostname: str) -> None:
         self._runtime = runtime
         self._hostname = hostname
         self._tracers: dict[str, Callable[..., Any]] = {}
         self._model_seconds = 0.0
-        trace.saferepr = brief  # Celery formats every result, and NumPy takes a millisecond for a vector.
+        trace.saferepr = _result_text  # Celery formats every result, and NumPy takes 1 ms for a vector.
 
-    def together(self) -> AbstractContextManager[None]:
-        return ResultWriter.of(self._runtime.app.backend).together()
+    def together(self, task: Any) -> AbstractContextManager[None]:
+        return ResultWriter.of(task.backend).together()
 
     def mark_started(self, task: Any, requests: Sequence[dict[str, Any]], pid: int) -> None:
         """For `track_started`. The tracer does the same, but sees a batch only after it has run."""
-        with self.together():
+        where = {"pid": pid, "hostname": self._hostname}
+        with suppress(Exception), self.together(task):  # A refusal is reported when the result meets it.
             for request in requests:
                 if not request.get("ignore_result"):
-                    where = {"pid": pid, "hostname": self._hostname}
                     task.backend.store_result(request["id"], where, states.STARTED, request=Context(request))
 
     def trace(self, task: Any, request: dict[str, Any], body: Body) -> Outcome:
         """Let Celery do all that it does around a task: states, signals, retries, links and chords."""
-        ResultWriter.of(task.backend)
+        writer = ResultWriter.of(task.backend)
         if task.name not in self._tracers:
             clock = time.monotonic if self._runtime.tasks[task.name].batch is None else self._batch_clock
             self._tracers[task.name] = trace.build_tracer(
                 task.name, task, hostname=self._hostname, app=self._runtime.app, monotonic=clock
             )
+        writer.watch(request["id"])
         token = traced_call.set((request["id"], body))
         try:
             value, info, runtime, text = self._tracers[task.name](
                 request["id"], request["args"], request["kwargs"], request
             )
         except Reject as rejection:
-            return Outcome(Kind.REQUEUED if rejection.requeue else Kind.REJECTED, repr(rejection))
-        except Exception:
-            logger.exception(
-                "The result of %s[%s] could not be stored. It will run again.", task.name, request["id"]
-            )
-            return Outcome(Kind.UNSTORED)
+            return Outcome(Kind.REQUEUED if rejection.requeue else Kind.REJECTED, safe_repr(rejection))
+        except Exception as error:  # From a handler, an errback or the backend. The function has had its run.
+            logger.exception("Finishing %s[%s] raised %s.", task.name, request["id"], safe_repr(error))
+            context = Context(request)
+            wanted = task.store_errors_even_if_ignored or not trace.get_actual_ignore_result(task, context)
+            if wanted and not writer.ensure_ended(context, RuntimeError(safe_repr(error))):
+                return Outcome(Kind.UNSTORED, safe_repr(error))
+            return Outcome(Kind.FAILED, safe_repr(error), format_exc(), failed_items=1)
         finally:
             traced_call.reset(token)
         if info is None:
             return Outcome(Kind.SUCCEEDED, text or "", runtime=runtime or 0.0)
-        error, traceback = info.retval, str(getattr(value, "traceback", ""))
+        raised, traceback = info.retval, str(getattr(value, "traceback", ""))
         if info.state == states.REJECTED:
-            return Outcome(Kind.REQUEUED if error.requeue else Kind.REJECTED, repr(error.reason), traceback)
+            return Outcome(
+                Kind.REQUEUED if raised.requeue else Kind.REJECTED, safe_repr(raised.reason), traceback
+            )
         if info.state == states.RETRY:
-            error = error.exc
+            raised = raised.exc
         kind = _KINDS.get(info.state, Kind.FAILED)
-        return Outcome(kind, repr(error), traceback, failed_items=int(kind is Kind.FAILED))
+        return Outcome(kind, safe_repr(raised), traceback, failed_items=int(kind is Kind.FAILED))
 
     def replay(self, task: Any, request: dict[str, Any], item: Item, seconds: float) -> Outcome:
         """Trace a call whose batch has run already."""
@@ -101,9 +110,8 @@ class Recorder:
     def reply(self, chunk: Chunk, items: Sequence[Item], seconds: float) -> Outcome:
         try:
             return self._reply(chunk, items, seconds)
-        except (
-            Exception
-        ) as error:  # Some value cannot be sent. If none is to blame, they all share the error.
+        except Exception as error:
+            # Some value cannot be sent. If none is to blame, they all share the error.
             blamed = [item for item in items if item.error is None and _cannot_be_sent(item)]
             for item in [] if blamed else items:
                 item.error = error
@@ -125,6 +133,12 @@ class Recorder:
     def _batch_clock(self) -> float:
         """Jumps by the batch's time within each traced body, so that Celery logs the true runtime."""
         return time.monotonic() + self._model_seconds
+
+
+def _result_text(value: Any, limit: int) -> str:
+    with suppress(Exception):  # A `__repr__` that raises must not turn a stored success into a failure.
+        return brief(value, limit)
+    return f"<{type(value).__name__}>"
 
 
 def _cannot_be_sent(item: Item) -> bool:

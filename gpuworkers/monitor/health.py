@@ -7,7 +7,7 @@ from ..processes.heartbeat import Heartbeat
 
 QUESTIONS = ("startup", "ready", "live")
 
-_WORST_FIRST = ("stuck", "broker-down", "draining", "loading", "busy", "ready", "parked")
+_WORST_FIRST = ("stuck", "broker-down", "blocked", "draining", "loading", "busy", "ready", "parked")
 _TAKES_WORK = ("busy", "ready", "parked")
 """A parked worker counts, since work wakes it."""
 _DETAILS = {
@@ -41,8 +41,11 @@ def diagnose(beat: Heartbeat, now: float, limits: Limits) -> Diagnosis:
     if limits.call is not None and beat.busy_for > limits.call:
         detail = f"One call has run for {beat.busy_for:.0f} s. Restart it, or give the task a `time_limit`."
         return Diagnosis(beat, "stuck", detail)
+    if beat.broker and beat.fault:
+        return Diagnosis(beat, "blocked", beat.fault)
     condition = beat.state if beat.broker else "broker-down"
-    return Diagnosis(beat, condition, _DETAILS.get(condition, f"This call has run {beat.busy_for:.0f} s."))
+    detail = _DETAILS.get(condition, f"This call has run {beat.busy_for:.0f} s.")
+    return Diagnosis(beat, condition, f"{detail} {beat.device_fault or ''}".rstrip())
 
 
 def overall(diagnoses: Sequence[Diagnosis]) -> str:

@@ -37,7 +37,7 @@ class Observer:
             holders = registry.holders()
             workers = [holder for holder in holders if holder.kind == "worker"]
             names = dict.fromkeys([*self._models, *(worker.model for worker in workers if worker.model)])
-            backlogs = {name: registry.backlog(name) for name in names}
+            backlogs = {name: registry.backlog(name, _side_queues(name, workers)) for name in names}
             cards = self._cards(holders)
             claims = Ledger(broker).claims(cards)
             alive = {holder.id for holder in holders}
@@ -56,6 +56,7 @@ class Observer:
                     {"name": queue, "model": name, "waiting": waiting}
                     for name, backlog in backlogs.items()
                     for queue, waiting in backlog.queues.items()
+                    if waiting or queue not in _side_queues(name, workers)
                 ],
                 "models": [
                     _model(
@@ -75,6 +76,10 @@ class Observer:
             card.uuid: (holder.host, card, holder.headroom) for holder in holders for card in holder.cards
         }
         return dict(sorted(cards.items(), key=lambda pair: (pair[1][0], pair[1][1].index)))
+
+
+def _side_queues(model: str, workers: Sequence[Holder]) -> list[str]:
+    return sorted({queue for worker in workers if worker.model == model for queue in worker.side_queues})
 
 
 def describe_card(account: Account, host: str | None) -> dict[str, Any]:
@@ -110,6 +115,8 @@ def _worker(worker: Holder) -> dict[str, Any]:
         "framework",
         "pool",
         "threads",
+        "fault",
+        "device_fault",
     )
     return {
         **{name: getattr(worker, name) for name in same},
@@ -157,6 +164,8 @@ def _why_waiting(name: str, workers: Sequence[Holder], note: str | None) -> str:
         return f"No worker for this model. {note or f'Start one with `gpuworkers up` or `--model {name}`.'}"
     if any(worker.accepting for worker in workers):
         return "Its workers are busy."
+    if fault := next((f"{worker.name}: {worker.fault}" for worker in workers if worker.fault), None):
+        return fault
     if any(worker.state == "loading" for worker in workers):
         return "Still loading."
     if refusal := next((worker.waiting_for for worker in workers if worker.waiting_for), None):

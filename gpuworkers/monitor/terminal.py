@@ -69,6 +69,12 @@ def status_view(status: Status) -> RenderableType:
         for job in status["jobs"]
         if job["waiting_for"]
     ]
+    faults = [
+        f"{worker['name']}: {fault}"
+        for worker in status["workers"]
+        for fault in filter(None, (worker["fault"], worker["device_fault"]))
+    ]
+    notes += [fault for fault in faults if not any(fault in note for note in notes)]
     if status["dead_letters"]:
         notes.append(f"Dead letters: {status['dead_letters']}. See `gpuworkers dead list`.")
     return Group(*views, *(Text(f"\n{note}", "yellow") for note in notes))

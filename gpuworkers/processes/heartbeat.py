@@ -10,7 +10,7 @@ import json
 import os
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from ..broker.records import Holder
 
 HEARTBEAT_FOLDER = "pulses"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has no `holder`, `fault` or `device_fault`, and its readers refuse them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,12 +42,21 @@ class Heartbeat:
     """Since its loop last turned."""
     time: float
     """By the monotonic clock, which all processes of a host share and nobody can set."""
+    holder: str = ""
+    """The id of its lease."""
+    fault: str | None = None
+    device_fault: str | None = None
 
 
 class HeartbeatFile:
+    """One process's file and lock. The thread that renews its lease writes it."""
+
     def __init__(self) -> None:
-        self._path = state_folder(HEARTBEAT_FOLDER) / f"{_prefix()}{os.urandom(8).hex()}.json"
+        self._path = (
+            state_folder(HEARTBEAT_FOLDER) / f"v{FORMAT_VERSION}{_host_mark()}{os.urandom(8).hex()}.json"
+        )
         self._lock: IO[str] | None = None
+        self._known_dead: set[Path] | None = None
 
     def beat(
         self, holder: "Holder", *, broker: bool, stalled_for: float, served: bool, models: Sequence[str] = ()
@@ -62,6 +72,9 @@ class HeartbeatFile:
             busy_for=holder.busy_for,
             stalled_for=stalled_for,
             time=time.monotonic(),
+            holder=holder.id,
+            fault=holder.fault,
+            device_fault=holder.device_fault,
         )
         with contextlib.suppress(OSError):  # A full disk must not end the lease that this beats with.
             if self._lock is None:
@@ -69,6 +82,20 @@ class HeartbeatFile:
             draft = self._path.with_suffix(".new")
             draft.write_text(json.dumps(asdict(beat)))
             draft.replace(self._path)
+
+    def newly_dead(self) -> list[Heartbeat]:
+        """The last heartbeats of the processes here that have died since this was last asked.
+
+        One that is paused still holds its lock. The files are left for the workers of other pools to see,
+        until some process that starts later clears them away.
+        """
+        dead = {path for path in _paths() if path.with_suffix(".lock").exists() and not _is_alive(path)}
+        found = _read(dead - (self._known_dead or set()))
+        if self._known_dead is None:
+            for path in dead:
+                _remove(path)
+        self._known_dead = dead
+        return found
 
     def stop(self) -> None:
         _remove(self._path)
@@ -79,27 +106,30 @@ class HeartbeatFile:
         self._lock = self._path.with_suffix(".lock").open("w")
         with contextlib.suppress(OSError):
             fcntl.flock(self._lock, fcntl.LOCK_EX)
-        for path in _paths():
-            if not _is_alive(path):
-                _remove(path)
 
 
 def read_heartbeats() -> list[Heartbeat]:
-    """The last beat of each live process on this host. It changes nothing on disk."""
+    """The last heartbeat of each live process on this host. It changes nothing on disk."""
+    return sorted(_read(filter(_is_alive, _paths())), key=lambda beat: (beat.kind, beat.name))
+
+
+def _read(paths: Iterable[Path]) -> list[Heartbeat]:
     beats = []
-    for path in filter(_is_alive, _paths()):
-        with contextlib.suppress(FileNotFoundError):
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError, ValueError):  # A power cut can leave a file empty.
             beats.append(Heartbeat(**json.loads(path.read_text())))
-    return sorted(beats, key=lambda beat: (beat.kind, beat.name))
+    return beats
 
 
-def _prefix() -> str:
-    """Hosts may share a home folder, and releases may share a host."""
-    return f"v{FORMAT_VERSION}@{socket.gethostname()}@"
+def _host_mark() -> str:
+    """Hosts may share a home folder."""
+    return f"@{socket.gethostname()}@"
 
 
 def _paths() -> Iterator[Path]:
-    return (path for path in (home() / HEARTBEAT_FOLDER).glob("*.json") if path.name.startswith(_prefix()))
+    """Releases may share a host, and a later one's files may mean something else."""
+    readable = tuple(f"v{version}{_host_mark()}" for version in range(1, FORMAT_VERSION + 1))
+    return (path for path in (home() / HEARTBEAT_FOLDER).glob("*.json") if path.name.startswith(readable))
 
 
 def _is_alive(path: Path) -> bool:

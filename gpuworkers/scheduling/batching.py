@@ -10,6 +10,12 @@ AHEAD_SECONDS = 0.2
 LONGEST_HEAD_START_SECONDS = 0.004
 QUICK_WORK_SECONDS = 0.02
 MOST_QUICK_CALLS = 64
+POLL_SECONDS = 0.1
+"""An idle worker looks this often for what rings no bell: a sibling's queue, or a countdown's end."""
+TOP_UP_SECONDS = 0.05
+"""How long a short batch waits for a fetch, when more calls are known to be queued."""
+BURST_SECONDS = 0.1
+"""A task with a rate limit may start this long's worth of calls in one batch."""
 
 
 class Call(Protocol):

@@ -1,4 +1,4 @@
-"""What becomes of the work that a model process held when it ended."""
+"""What becomes of work that did not end well, and how often it may run again."""
 
 from enum import Enum, auto
 
@@ -7,6 +7,19 @@ CRASH_LIMIT = 3
 LOST_LEASE_LIMIT = 10
 """Workers that may vanish while holding a task. Most such losses are not the task's doing."""
 LOST_LEASES_BEFORE_ISOLATION = 3
+UNSTORED_LIMIT = 3
+"""Runs whose result a working backend refused, after which a task is a dead letter."""
+REQUEUE_LIMIT = 1000
+"""Times that a task may put itself back with `Reject(requeue=True)`. With the delays, that is some hours."""
+LONGEST_DELAY_SECONDS = 30.0
+
+
+class ChordState(Enum):
+    SETTLED = auto()
+    """The body has been sent, or the chord has failed."""
+    UNCLAIMED = auto()
+    CLAIMED = auto()
+    """Someone has undertaken to send the body, and may have died before doing so."""
 
 
 class Cause(Enum):
@@ -40,4 +53,14 @@ def judge(cause: Cause, suspects: int, crashes: int) -> Verdict:
 
 def restart_delay(failures_in_a_row: int) -> float:
     """Seconds before a process is replaced: none the first time, then doubling to half a minute."""
-    return 0.0 if failures_in_a_row <= 1 else min(30.0, 0.1 * 2.0 ** min(failures_in_a_row - 1, 16))
+    return 0.0 if failures_in_a_row <= 1 else backoff(failures_in_a_row, first=0.1)
+
+
+def backoff(failures: int, first: float = 1.0) -> float:
+    """Seconds to wait after so many failures in a row."""
+    return min(LONGEST_DELAY_SECONDS, first * 2.0 ** min(failures - 1, 16))
+
+
+def requeue_delay(requeues: int) -> float:
+    """None at first, as in Celery. A task that keeps asking must not keep the card from other work."""
+    return 0.0 if requeues <= 10 else min(LONGEST_DELAY_SECONDS, requeues / 10)

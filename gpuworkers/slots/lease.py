@@ -7,11 +7,13 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ..broker.connection import REDIS_ERRORS, explained
 from ..broker.records import Holder
 from ..broker.registry import Registry, Standing
 from ..broker.server import describe_server
+from ..processes.background import Background
 from ..runtime import Runtime
 
 logger = logging.getLogger(__name__)
@@ -25,18 +27,23 @@ class Renewal:
     standing: Standing
     asked_to_leave: bool
     after_outage: bool
+    record: Holder
+    """What the holder said of itself."""
 
 
 class Lease:
+    """Owns a holder's lease and record. Its thread only renews, so that nothing slow can make it lapse."""
+
     def __init__(
         self,
         runtime: Runtime,
         describe: Callable[[], Holder],
         on_renewal: Callable[[Renewal], None] = lambda renewal: None,
         seconds: float | None = None,
+        holder: str | None = None,
     ) -> None:
-        """Both callbacks run on the lease's thread."""
-        self.id = uuid.uuid4().hex
+        """`describe` runs on the lease's thread and must not wait. `on_renewal` runs on another, and may."""
+        self.id = holder or uuid.uuid4().hex
         self.reachable = True
         self._runtime = runtime
         self._broker = runtime.connect()
@@ -78,12 +85,13 @@ class Lease:
             self._renew(grace=self._pool_lease)  # Publishes the last state, which closes a worker's queue.
             self._registry.resign(self.id, lost=lost)
 
-    def _renew(self, grace: float) -> tuple[Standing, bool]:
+    def _renew(self, grace: float) -> tuple[Standing, bool, Holder]:
         holder = replace(self._describe(), id=self.id)
-        return self._registry.renew(holder, self._seconds, self._pool_lease, grace)
+        return *self._registry.renew(holder, self._seconds, self._pool_lease, grace), holder
 
     def _run(self) -> None:
         tick = min(LONGEST_TICK_SECONDS, self._pool_lease / RENEWALS_A_LEASE)
+        upkeep = Background("upkeep", lambda error: logger.error("A lease's upkeep failed.", exc_info=error))
         renewed = time.monotonic()
         while True:
             self._wake.wait(tick)
@@ -91,7 +99,7 @@ class Lease:
             if self._ending:
                 return
             try:
-                standing, asked = self._renew(grace=self._pool_lease)
+                standing, asked, record = self._renew(grace=self._pool_lease)
             except REDIS_ERRORS as error:
                 if self.reachable:
                     logger.warning(
@@ -104,7 +112,8 @@ class Lease:
             if not self.reachable:
                 logger.warning("Redis is back.")
             self.reachable, renewed = True, time.monotonic()
-            try:
-                self._on_renewal(Renewal(standing, asked, after_outage))
-            except Exception:  # Whatever goes wrong there, the lease must go on.
-                logger.exception("The upkeep after a lease renewal failed.")
+            renewal = Renewal(standing, asked, after_outage, record)
+            if standing != "held" or after_outage:
+                upkeep.submit(self._on_renewal, renewal)
+            else:
+                upkeep.submit_if_idle(partial(self._on_renewal, renewal))

@@ -9,12 +9,12 @@ from celery.worker.state import maybe_shutdown
 
 from ..settings.units import format_size
 from .engine import Engine
-from .residency import Phase
+from .events import Restart
 
 
 def facts(engine: Engine) -> dict[str, Any]:
     """What `inspect stats` and Flower show of a GPU worker."""
-    worker = engine.describe()
+    worker = engine.registration.describe()
     figures = worker.figures
     return {
         "model": worker.model,
@@ -38,17 +38,12 @@ class ModelPool(BasePool):
 
     engine: Engine
 
-    def terminate_job(self, pid: int, signal: int | None = None) -> None:
-        pipeline = self.engine.pipeline
-        # Celery marks the request as revoked only after this returns.
-        self.engine.loop.post(lambda: pipeline.drop_settled(terminate_with=signal))
-
     def restart(self) -> None:
-        self.engine.loop.post(lambda: self.engine.residency.leave(Phase.PENDING))
+        self.engine.post(Restart())
 
     def _get_info(self) -> dict[str, Any]:
-        host = self.engine.residency.host
-        return {**super()._get_info(), "processes": [host.pid] if host else [], **facts(self.engine)}
+        pid = self.engine.snapshot().pid
+        return {**super()._get_info(), "processes": [pid] if pid else [], **facts(self.engine)}
 
 
 class ControlOnlyConsumer(Consumer):
@@ -58,6 +53,11 @@ class ControlOnlyConsumer(Consumer):
         return conn.ensure_connection(
             interval_start=0.25, interval_step=0.25, interval_max=1, callback=maybe_shutdown
         )
+
+    def reset_rate_limits(self) -> None:
+        """Celery calls this whenever a limit is changed from afar."""
+        if hasattr(self.controller, "engine"):
+            self.controller.engine.read_rate_limits()
 
     def on_close(self) -> None:
         pass

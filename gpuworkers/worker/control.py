@@ -1,45 +1,78 @@
-"""Celery's remote control, for tasks that its own consumer never sees."""
+"""Celery's remote control, for tasks that its own consumer never sees. It runs on Celery's main thread."""
 
 from collections.abc import Callable
 from typing import Any
 
-from celery.worker import state
-from celery.worker.control import Panel
+from celery.platforms import signals
+from celery.utils.functional import maybe_list
+from celery.worker import state as celery_state
+from celery.worker.control import Panel, ok
 
 from ..broker.keys import shared_queue
 from ..client.router import queue_named
 from .engine import Engine
-
-ANSWER_SECONDS = 10.0
-LOOKING = ("active", "dump_active", "reserved", "dump_reserved", "query_task")
-REVOKING = ("revoke", "terminate", "revoke_by_stamped_headers")
+from .revokes import has_stamp
+from .task import Task
 
 
 def install(engine: Engine) -> None:
-    """Run the stock commands on the engine's thread, which owns the requests that they go through."""
-    for name in LOOKING + REVOKING:
-        Panel.data[name] = _on_engine(engine, Panel.data[name], revoking=name in REVOKING)
+    stock_revoke, stock_revoke_by_stamps = Panel.data["revoke"], Panel.data["revoke_by_stamped_headers"]
+
+    def requests(tasks: tuple[Task, ...]) -> list[Any]:
+        return [task.delivery.request for task in tasks]
+
+    def end(matches: Callable[[Any], bool], terminate: bool, signal: str | int | None) -> list[str]:
+        """Returns the ids of the matching tasks that the worker holds."""
+        snapshot = engine.snapshot()
+        engine.revoke(matches, signals.signum(signal or "SIGTERM") if terminate else None)
+        return [
+            str(request.id) for request in requests(snapshot.active + snapshot.waiting) if matches(request)
+        ]
+
+    def revoke(panel: Any, task_id: Any, terminate: bool = False, signal: Any = None, **_: Any) -> Any:
+        """The engine hears first, since Celery goes on to write each id to a backend that may be slow."""
+        ids = {str(each) for each in maybe_list(task_id) or ()}
+        celery_state.revoked.update(ids)
+        held = end(lambda request: str(request.id) in ids, terminate, signal)
+        reply = stock_revoke(panel, list(ids))
+        return ok(f"terminate: {', '.join(held) or 'tasks unknown'}") if terminate else reply
+
+    def revoke_by_stamps(
+        panel: Any, headers: Any, terminate: bool = False, signal: Any = None, **_: Any
+    ) -> Any:
+        stamps = dict(each.split("=")[:2] for each in headers) if isinstance(headers, list) else headers
+        reply = stock_revoke_by_stamps(panel, stamps)
+        held = end(lambda request: has_stamp(request, stamps), terminate, signal)
+        return ok(f"headers {stamps} {'revoked' if held else 'were not terminated'}") if terminate else reply
+
+    def active(panel: Any, safe: bool = False, **_: Any) -> list[dict[str, Any]]:
+        return [request.info(safe=safe) for request in requests(engine.snapshot().active)]
+
+    def reserved(panel: Any, **_: Any) -> list[dict[str, Any]]:
+        return [request.info() for request in requests(engine.snapshot().waiting)]
+
+    def query_task(panel: Any, ids: Any, **_: Any) -> dict[str, Any]:
+        snapshot = engine.snapshot()
+        return {
+            str(request.id): (state, request.info())
+            for state, tasks in (("reserved", snapshot.waiting), ("active", snapshot.active))
+            for request in requests(tasks)
+            if str(request.id) in map(str, maybe_list(ids))
+        }
 
     def active_queues(panel: Any, **_: Any) -> list[dict[str, Any]]:
-        names = [engine.describe().queue, shared_queue(engine.options.model.name), *engine.options.queues]
+        own = engine.registration.describe().queue
+        names = [own, shared_queue(engine.options.model.name), *engine.options.queues]
         return [dict(queue_named(name).as_dict(recurse=True)) for name in names if name]
 
-    Panel.data["active_queues"] = active_queues
-
-
-def _on_engine(engine: Engine, stock: Callable[..., Any], *, revoking: bool) -> Callable[..., Any]:
-    def run(panel: Any, arguments: dict[str, Any]) -> Any:
-        if revoking:
-            engine.pipeline.recall()  # What has not started can still be kept from starting.
-        unstarted = [job.request for job in engine.settlement.jobs.values() if not job.request.time_start]
-        for request in unstarted:
-            state.task_reserved(request)
-        try:
-            return stock(panel, **arguments)
-        finally:
-            for request in unstarted:
-                state.task_ready(request)
-            if revoking:
-                engine.pipeline.drop_settled()
-
-    return lambda panel, **arguments: engine.loop.call(lambda: run(panel, arguments), ANSWER_SECONDS)
+    Panel.data.update(
+        revoke=revoke,
+        terminate=lambda panel, signal, task_id, **_: revoke(panel, task_id, terminate=True, signal=signal),
+        revoke_by_stamped_headers=revoke_by_stamps,
+        active=active,
+        dump_active=active,
+        reserved=reserved,
+        dump_reserved=reserved,
+        query_task=query_task,
+        active_queues=active_queues,
+    )

@@ -1,231 +1,277 @@
-"""Puts a GPU worker's parts together, and turns them on a thread of their own."""
+"""Feeds events to the state machine and hands its commands out, on an asyncio loop that never blocks.
 
+The loop is apart from Celery's hub, which stops for as long as Redis is away or a solo task runs. Whatever
+may wait runs on another thread, and answers with an event.
+"""
+
+import asyncio
 import gc
 import logging
+import math
 import os
-import socket
 import sys
 import threading
 import time
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from celery.utils.time import rate
 from celery.worker import state as celery_state
 
-from ..broker.connection import REDIS_ERRORS, explained
 from ..broker.inbox import Inbox
-from ..broker.outage import RETRY_SECONDS
-from ..broker.records import Holder
 from ..broker.registry import Registry
-from ..devices.inventory import Inventory
-from ..errors import GpuWorkersError, NoRoomError
-from ..processes.heartbeat import HeartbeatFile
+from ..errors import GpuWorkersError
+from ..model.protocol import Finished, Loaded, Order
+from ..processes.background import Background
 from ..runtime import Runtime
-from ..slots.booking import Answer, Booking, SlotRequest
-from ..slots.lease import Lease
-from .events import Events
+from ..slots.lease import Renewal
+from . import commands, events
+from .code_versions import CodeVersions
 from .fetcher import Fetcher
 from .intake import Intake
-from .launcher import Launcher
-from .loop import Loop
 from .options import Options
-from .pipeline import Pipeline
-from .recovery import Recovery
-from .residency import Phase, Residency
-from .settlement import Settlement
-from .waking import Waker
+from .process import ModelRunner
+from .registration import Registration
+from .reporter import Reporter
+from .revokes import is_revoked
+from .slot_keeper import SlotKeeper
+from .snapshot import Snapshot
+from .state import WorkerState
+from .task import Task
+from .task_events import TaskEvents
+from .transitions import ModelState, TaskState
 
 logger = logging.getLogger(__name__)
 
+WATCH_SECONDS = 0.1
+"""How often it looks at what Celery's signal handlers and remote control have set."""
+REPORT_DELAY_SECONDS = 0.01
+"""Reports gather for this long, so that quick tasks do not wake the reporter once each."""
+SNAPSHOT_SECONDS = 0.2
 SOLO_EXIT_SECONDS = 3.0
 
 
 class Engine:
+    """Owns the state machine and the link to the model. Its public methods are for other threads."""
+
     def __init__(self, runtime: Runtime, worker: Any, options: Options) -> None:
-        """Finds the cards, registers and reserves. What cannot work is refused here."""
-        model = options.model
-        self.options = options
-        self.loop = Loop()
-        self.consuming = threading.Event()
-        """Set once Celery has synchronised its revoked tasks with the other workers."""
-        self._runtime = runtime
-        self._worker = worker
-        self._broker = runtime.connect()
-        self._registry = Registry(self._broker)
-        self._announced = self._crashed = False
-        self._redis_again_at = 0.0
-        self._heartbeat = HeartbeatFile()
-        self._thread = threading.Thread(target=self._run, name="gpuworkers-engine", daemon=True)
-
+        """Finds the cards and the payload folder. What cannot work is refused here."""
         runtime.payloads.check()
-        inventory = Inventory(runtime.settings)
-        cards = inventory.select([options.gpu] if options.gpu else model.gpus)
-        lease_seconds = runtime.settings.solo_lease if options.solo else None
-        self._lease = Lease(
-            runtime, self._beat, lambda renewal: self._recovery.on_renewal(renewal), lease_seconds
-        )
-        request = SlotRequest(
-            name=model.name,
-            model=model.name,
-            memory=model.memory,
-            overhead=model.overhead,
-            cards=cards,
-            prefer=options.planned,
-            most_replicas=model.replicas.max if options.standby else None,
-        )
-        self._booking = Booking(runtime, inventory, self._lease.id, request)
-        inbox = Inbox(self._broker, self._lease.id, model.name, options.queues)
-        self._events = Events(runtime.app, worker.hostname, self.loop, self._events_wanted)
-        self.settlement = Settlement(runtime, inbox, self.loop, model.name, worker.hostname)
-        intake = Intake(runtime, model.name, worker, self.settlement, self._events)
-        self._fetcher = Fetcher(runtime, inbox, self.loop, intake, self.settlement)
-        self.pipeline = Pipeline(
-            runtime, model.name, self.loop, self._fetcher, self.settlement, solo=options.solo
-        )
-        waker = Waker(self._broker, self._booking, model, options.queues, standby=options.standby)
-        self._launcher = Launcher(runtime, worker, options, self.loop, inventory, inbox)
-        self.residency = Residency(
-            options,
-            worker.hostname,
-            self.loop,
-            self._booking,
-            self.pipeline,
-            waker,
-            self._launcher,
-            self._lease.announce,
-        )
-        self._recovery = Recovery(
-            runtime,
-            self.loop,
-            self._booking,
-            inbox,
-            self._fetcher,
-            self.settlement,
-            self.pipeline,
-            self.residency,
-        )
+        model, broker = options.model.name, runtime.connect()
+        specs = runtime.tasks_of(model)
+        self.options = options
+        self.error: GpuWorkersError | None = None
+        self._worker = worker
+        self._tasks = [runtime.app.tasks[spec.name] for spec in specs]
+        self._state = WorkerState(options, {s.name: runtime.batch_size(s) for s in specs}, time.monotonic())
+        self._snapshot = self._state.snapshot(time.monotonic())
+        self._loop = asyncio.SelectorEventLoop()  # Not the app's choice of loop: solo runs its code here too.
+        self._loop.set_exception_handler(lambda _, context: self._crash(context.get("exception"), context))
+        self._thread = threading.Thread(target=self._run, name="gpuworkers-engine", daemon=True)
+        self._wake_at = math.inf
+        self._runner: ModelRunner | None = None
+        self._reports: list[commands.Announce | commands.Report | commands.CheckChords] = []
+        self._crashed = False
 
-    def register(self) -> None:
-        self._lease.start()
+        inbox = Inbox(broker, uuid.uuid4().hex, model, options.queues)
+        versions = CodeVersions(specs, partial(Registry(broker).workers, model), inbox.side_queue_for)
+        self._task_events = TaskEvents(runtime.app, worker)
+        intake = Intake(runtime, model, worker, versions, self._task_events)
+        self._fetcher = Fetcher(runtime, inbox, intake, versions.label, worker.hostname, self.post)
+        self._reporter = Reporter(runtime, self.post)
+        self._keeper = SlotKeeper(
+            runtime, worker, options, inbox, inbox.side_queues([versions.label]), self.post
+        )
+        self.registration = Registration(
+            runtime, worker.hostname, options, inbox, self._keeper, versions, self.snapshot, self._on_renewal
+        )
+        self._fetching, self._reporting, self._keeping, self._logging = (
+            Background(name, self._on_error) for name in ("fetch", "report", "slot", "log")
+        )
 
     def reserve(self) -> None:
-        options, booking = self.options, self._booking
-        with explained(self._broker.address):
-            booking.require_possible()
-            if options.standby:
-                if options.planned:
-                    booking.take_now(at_most=options.model.replicas.start)
-            elif self.residency.parkable:
-                while booking.ask(wait=False) is Answer.NOT_YET:
-                    time.sleep(RETRY_SECONDS)
-            elif booking.take_now() is not Answer.GRANTED:
-                raise NoRoomError(booking.refusal)
-            self._registry.leave_note(options.model.name, None)
-        booking.refusal = None
-        self.residency.begin()
+        self._keeper.reserve()
 
     def start(self) -> None:
         gc.freeze()  # What the app imported stays for good, so collections need not walk it.
         self._thread.start()
 
-    def join(self) -> None:
-        """Wait for the running batch to finish, and for everything else to be handed back."""
-        while self._thread.is_alive():
-            self.loop.post(partial(self.residency.leave, Phase.DONE))
-            self._thread.join(1)
+    def begin(self) -> None:
+        self.read_rate_limits()
+        self.post(events.Begin(has_slot=self._keeper.booking.granted))
 
-    def close(self, error: GpuWorkersError | None) -> None:
-        self.residency.phase = Phase.DONE
-        if error is not None:
-            with suppress(*REDIS_ERRORS):
-                note = f"Its last worker, on {socket.gethostname()}, stopped: {error}"
-                self._registry.leave_note(self.options.model.name, note)
-        self._lease.end(lost=self._crashed)
-        self._heartbeat.stop()
+    def post(self, event: events.Event) -> None:
+        self._loop.call_soon_threadsafe(self._handle, event)
 
-    def describe(self) -> Holder:
-        """Safe to call from any thread."""
-        now, model, pipeline, residency = time.monotonic(), self.options.model, self.pipeline, self.residency
-        slot, host, running = self._launcher.slot, residency.host, pipeline.running
-        cards = self._booking.readings()
-        busy_for = now - running.started if running else 0.0
-        return Holder(
-            kind="worker",
-            name=self._worker.hostname,
-            host=socket.gethostname(),
-            pid=os.getpid(),
-            cards=cards,
-            headroom=self._runtime.settings.headroom,
-            memory_limit=model.memory,
-            memory_fraction=model.memory / cards[0].total if cards else None,
-            waiting_for=self._booking.refusal,
-            model=model.name,
-            state=residency.state,
-            framework=model.framework,
-            pool="solo" if self.options.solo else "process",
-            model_pid=host.pid if host else None,
-            gpu=cards[0].uuid if cards else None,
-            queue=self._launcher.queue,
-            threads=slot.threads if slot else None,
-            batch=pipeline.batch_size,
-            running=len(self.settlement.jobs),
-            busy_for=busy_for,
-            idle_for=now - pipeline.idle_since if pipeline.empty else 0.0,
-            loaded_for=now - residency.loaded_at if residency.phase is Phase.READY else 0.0,
-            load_seconds=residency.load_seconds,
-            min_replicas=model.replicas.min if residency.parkable else None,
-            figures=pipeline.meter.figures(busy_for),
+    def read_rate_limits(self) -> None:
+        tasks = () if self._worker.disable_rate_limits else self._tasks
+        self.post(
+            events.RateLimits({task.name: each for task in tasks if (each := rate(task.rate_limit)) > 0})
         )
 
-    def _run(self) -> None:
-        residency = self.residency
-        try:
-            while residency.phase is not Phase.DONE:
-                self.loop.wait()
-                self._turn()
-        except Exception as error:
-            if not isinstance(error, GpuWorkersError):
-                logger.exception("The worker failed.")
-                self._crashed = True
-                error = GpuWorkersError(
-                    f"The worker failed with {error!r}. Please report the traceback above."
-                )
-            residency.error = residency.error or error
-            if residency.host is not None:
-                residency.host.kill()
-        with suppress(Exception):  # Whatever is left unsettled goes back with the lease.
-            self.settlement.step()
-            self._fetcher.acknowledge(now=True)
-            self.settlement.step()
-            self._events.flush()
-        if residency.error is not None:
-            self._stop_celery(residency.error)
+    def revoke(self, matches: Callable[[Any], bool], terminate_with: int | None) -> None:
+        """Revoke the tasks that it holds, and of whose Celery request `matches` says yes."""
 
-    def _turn(self) -> None:
-        # Celery's signal handlers set these to an exit status, which may be 0.
-        if celery_state.should_terminate is not None:
-            self.residency.leave(Phase.DONE, at_once=True)
-        elif celery_state.should_stop is not None:
-            self.residency.leave(Phase.DONE)
-        self.pipeline.enforce()
-        self.residency.enforce()
-        if not self.consuming.is_set() or not self.loop.due(self._redis_again_at):
-            return
-        try:
-            self._events.step()
-            self.settlement.step()
-            self.residency.step()
-            self.pipeline.feed()
-            self.settlement.step()
-            self._fetcher.acknowledge()
-        except REDIS_ERRORS as error:
-            logger.debug("Redis: %s", error)
-            self._fetcher.reset()
-            self._redis_again_at = time.monotonic() + RETRY_SECONDS
-        if not self._announced and self.residency.phase in (Phase.READY, Phase.PARKED):
-            self._announced = True
+        def revoke() -> None:
+            held = self._state.tasks(TaskState.FETCHED, TaskState.STAGED, TaskState.RUNNING)
+            self._handle(events.Revoke([t.tag for t in held if matches(t.delivery.request)], terminate_with))
+
+        self._loop.call_soon_threadsafe(revoke)
+
+    def snapshot(self) -> Snapshot:
+        """A fresh one. If the loop does not answer at once, the last one, whose age then shows the stall."""
+        if not self._thread.is_alive():
+            return replace(self._snapshot, time=time.monotonic())
+        taken: Future[Snapshot] = Future()
+        self._loop.call_soon_threadsafe(lambda: taken.set_result(self._state.snapshot(time.monotonic())))
+        with suppress(TimeoutError):
+            self._snapshot = taken.result(SNAPSHOT_SECONDS)
+        return self._snapshot
+
+    def join(self) -> None:
+        """Wait for the running batch to finish, and for everything else to be handed back."""
+        if self._thread.is_alive():
+            self.post(events.Shutdown())
+            self._thread.join()
+
+    def close(self, error: GpuWorkersError | None) -> None:
+        self._snapshot = replace(self._snapshot, model=ModelState.STOPPED, leaving=True)
+        self.registration.end(error, crashed=self._crashed)
+
+    def _on_renewal(self, renewal: Renewal) -> None:
+        if renewal.standing != "held" or renewal.after_outage:
+            self.post(events.LeaseLapsed(reaped=renewal.standing == "reaped"))
+        if renewal.asked_to_leave:
+            self.post(events.SlotWanted())
+        if renewal.standing == "held":
+            self._keeping.submit_if_idle(self._keeper.upkeep)
+        else:
+            self._keeping.submit(partial(self._keeper.upkeep, lapsed=True))
+
+    def _on_error(self, error: BaseException) -> None:
+        if isinstance(error, GpuWorkersError):
+            self.post(events.Shutdown(at_once=True, error=error))
+        else:
+            self._loop.call_soon_threadsafe(self._crash, error, "")
+
+    def _launch(self) -> None:
+        self._loop.call_soon_threadsafe(self._attach, self._keeper.launch())
+
+    # The rest runs on the engine's thread.
+
+    def _run(self) -> None:
+        self._loop.call_soon(self._watch_celery)
+        self._loop.run_forever()
+        self._snapshot = self._state.snapshot(time.monotonic())
+        self._logging.flush(timeout=1)
+        self._task_events.flush()
+        self.error = self._state.error or self.error
+        if self.error is not None:
+            self._stop_celery(self.error)
+
+    def _handle(self, event: events.Event) -> None:
+        if isinstance(event, Finished | Loaded):
+            self._keeper.booking.in_framework = event.held
+        elif isinstance(event, events.Exchanged) and (celery_state.revoked or celery_state.revoked_stamps):
+            # On this thread, so that a revoke finds a task either here or among those that are held.
+            revoked = {task.tag for task in event.tasks if is_revoked(task.delivery.request)}
+            event = replace(event, revoked=revoked)
+        for command in self._state.handle(event, time.monotonic()):
+            self._carry_out(command)
+        if self._state.wake_at < self._wake_at:
+            self._wake_at = self._state.wake_at
+            self._loop.call_at(self._wake_at, self._tick, self._wake_at)
+
+    def _tick(self, moment: float) -> None:
+        if moment == self._wake_at:
+            self._wake_at = math.inf
+            self._handle(events.Tick())
+
+    def _carry_out(self, command: commands.Command) -> None:
+        runner = self._runner
+        match command:
+            case commands.Announce() | commands.Report() | commands.CheckChords():
+                if not self._reports:
+                    self._loop.call_later(REPORT_DELAY_SECONDS, self._send_reports)
+                self._reports.append(command)
+            case commands.Submit(number, tasks) if runner:
+                head, requests = tasks[0], {task.tag: task.delivery.pickled for task in tasks}
+                runner.submit(Order(number, head.name, requests, head.soft_limit, bool(head.hard_limit)))
+            case commands.Exchange():
+                self._fetching.submit(self._fetcher.exchange, command)
+                if command.returns:
+                    self._forget([each.task for each in command.returns])
+            case commands.Recall(number) if runner:
+                if runner.recall():
+                    self._loop.call_soon(self._handle, events.Recalled(number))
+            case commands.Drop(tasks) if runner:
+                runner.drop([task.tag for task in tasks])
+                self._forget(tasks)
+            case commands.SignalProcess(number) if runner:
+                runner.signal(number)
+            case commands.StopProcess(kill) if runner:
+                runner.stop(kill=kill)
+            case commands.StartProcess():
+                self._keeping.submit(self._launch)
+            case commands.RequestSlot():
+                self._keeping.submit(self._keeper.request)
+            case commands.StepDown():
+                self._keeping.submit(self._keeper.step_down)
+            case commands.ReleaseSlot():
+                self._keeping.submit(self._keeper.release)
+            case commands.Publish(state):
+                self._publish(state)
+            case commands.Log(level, text):
+                self._logging.submit(logger.log, level, "%s", text)
+            case commands.Exit():
+                self._loop.stop()
+
+    def _send_reports(self) -> None:
+        if self._reports:
+            self._reporting.submit(self._reporter.carry_out, self._reports)
+            self._reports = []
+
+    def _forget(self, tasks: Sequence[Task]) -> None:
+        self._send_reports()  # Word of their start must not come afterwards.
+        self._reporting.submit(self._reporter.forget, tasks)
+
+    def _attach(self, runner: ModelRunner) -> None:
+        self._runner = runner
+        runner.attach(self._loop, self._handle)
+        self._handle(events.ProcessStarted(runner.pid))
+        self.registration.lease.announce()
+
+    def _publish(self, state: ModelState) -> None:
+        if state is ModelState.READY and self._runner is not None:
+            self._keeping.submit(self._keeper.booking.loaded, self._runner.pid)
+        elif state is ModelState.STOPPING:
+            self._keeping.submit(self._keeper.booking.emptied)
+        if state in (ModelState.READY, ModelState.PARKED) and not self.registration.served:
+            self.registration.served = True
             self._worker.hub.call_soon(self._worker.announce_ready)
+        self._task_events.follow_celery()
+        self.registration.lease.announce()
+
+    def _watch_celery(self) -> None:
+        self._loop.call_later(WATCH_SECONDS, self._watch_celery)
+        self._task_events.follow_celery()
+        # Celery's signal handlers set these to an exit status, which may be 0.
+        if celery_state.should_terminate is not None or celery_state.should_stop is not None:
+            self._handle(events.Shutdown(at_once=celery_state.should_terminate is not None))
+
+    def _crash(self, error: BaseException | None, context: object) -> None:
+        """A bug of ours. The state can no longer be trusted, so what is held goes back with the lease."""
+        logger.error("The worker failed. %s", context, exc_info=error)
+        self._crashed = True
+        self.error = GpuWorkersError(f"The worker failed with {error!r}. Please report the traceback above.")
+        self._loop.stop()
+        if self._runner is not None:
+            self._runner.stop(kill=True)
 
     def _stop_celery(self, error: GpuWorkersError) -> None:
         celery_state.should_stop = error.exit_code
@@ -240,18 +286,3 @@ class Engine:
             last_resort = threading.Timer(SOLO_EXIT_SECONDS, give_up)
             last_resort.daemon = True
             last_resort.start()
-
-    def _events_wanted(self) -> bool:
-        """Follows Celery's dispatcher, which Flower switches on from afar."""
-        dispatcher = self._worker.consumer.event_dispatcher
-        if dispatcher is None:
-            return self._events.enabled
-        return bool(dispatcher.enabled and (not dispatcher.groups or "task" in dispatcher.groups))
-
-    def _beat(self) -> Holder:
-        holder = self.describe()
-        stalled_for = time.monotonic() - self.loop.turned if self._thread.is_alive() else 0.0
-        self._heartbeat.beat(
-            holder, broker=self._lease.reachable, stalled_for=stalled_for, served=self._announced
-        )
-        return holder

@@ -1,75 +1,138 @@
-"""Celery's task events, published many at a time."""
+"""What the state machine is told. The model process's own reports, in `model.protocol`, are events too."""
 
-import os
-import time
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
-import msgspec
-from celery.events.event import get_exchange
-from celery.utils.time import utcoffset
-from kombu import Producer
-
-from ..broker.connection import REDIS_ERRORS, TRANSPORT_OPTIONS
-from .loop import Loop
-
-DELAY_SECONDS = 0.05
-MOST_AT_ONCE = 2048
+from ..errors import GpuWorkersError
+from ..model.protocol import Report
+from ..scheduling.blame import ChordState
+from .task import Task
 
 
-class Events:
-    """What `Request` takes for an event dispatcher. Celery's own belongs to the hub's thread."""
+@dataclass(frozen=True)
+class Begin:
+    """Celery has connected, and has synchronised its revoked tasks with the other workers."""
 
-    def __init__(self, app: Any, hostname: str, loop: Loop, wanted: Callable[[], bool]) -> None:
-        self.enabled = False
-        self._app = app
-        self._loop = loop
-        self._wanted = wanted
-        self._common = {"hostname": hostname, "pid": os.getpid(), "utcoffset": utcoffset()}
-        self._waiting: list[dict[str, Any]] = []
-        self._due = 0.0
-        self._producer: Any = None
+    has_slot: bool
 
-    def send(self, type: str, **fields: Any) -> None:
-        if not self._waiting:
-            self._due = time.monotonic() + DELAY_SECONDS
-        fields.update(self._common, type=type, timestamp=time.time())
-        self._waiting.append(fields)
 
-    def step(self) -> None:
-        self.enabled = self._wanted()
-        if self._waiting and (len(self._waiting) >= MOST_AT_ONCE or self._loop.due(self._due)):
-            self.flush()
+@dataclass(frozen=True)
+class Tick:
+    """The time in `WorkerState.wake_at` has come."""
 
-    def flush(self) -> None:
-        """Events are for watching, so those that Redis does not take are let go."""
-        events, self._waiting = self._waiting, []
-        if not events:
-            return
-        self._common["utcoffset"] = utcoffset()
-        first_tick = self._app.clock.forward()
-        for tick, event in enumerate(events, first_tick):
-            event["clock"] = tick
-        self._app.clock.adjust(first_tick + len(events))
-        with suppress(*REDIS_ERRORS):
-            if self._producer is None:
-                conf = self._app.conf
-                connection = self._app.connection_for_write(transport_options=TRANSPORT_OPTIONS)
-                connection.ensure_connection(max_retries=0)
-                exchange = get_exchange(connection, name=conf.event_exchange)
-                self._producer = Producer(
-                    connection.default_channel, exchange, serializer=conf.event_serializer
-                )
-            headers = {"hostname": self._common["hostname"]}
-            self._producer.publish(
-                **self._encoded(events), routing_key="task.multi", headers=headers, delivery_mode=1
-            )
 
-    def _encoded(self, events: list[dict[str, Any]]) -> dict[str, Any]:
-        """Encoding events with the standard library is a sixth of the worker's CPU time."""
-        if self._app.conf.event_serializer == "json":
-            with suppress(TypeError, UnicodeError):
-                body = msgspec.json.encode(events)
-                return {"body": body, "content_type": "application/json", "content_encoding": "utf-8"}
-        return {"body": events}
+@dataclass(frozen=True)
+class Exchanged:
+    """Redis has taken all that the last `Exchange` released."""
+
+    tasks: Sequence[Task] = ()
+    more_queued: bool = False
+    revoked: Collection[str] = ()
+    """The tags of those of `tasks` that were revoked before they came."""
+
+
+@dataclass(frozen=True)
+class ExchangeFailed:
+    error: str
+
+
+@dataclass(frozen=True)
+class Reported:
+    """Of `tags`, those in `requeued` asked to run again, and those in `unstored` have no stored ending."""
+
+    tags: Sequence[str]
+    requeued: Collection[str] = ()
+    unstored: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class ChordsChecked:
+    states: Mapping[str, ChordState]
+
+
+@dataclass(frozen=True)
+class Revoke:
+    tags: Collection[str]
+    terminate_with: int | None = None
+    """A signal. Without one, a task that is running is left to finish."""
+
+
+@dataclass(frozen=True)
+class RateLimits:
+    rates: Mapping[str, float]
+    """Calls a second, for each task that has a limit now."""
+
+
+@dataclass(frozen=True)
+class Recalled:
+    """The staged batch was taken back before it started."""
+
+    batch: int
+
+
+@dataclass(frozen=True)
+class LeaseLapsed:
+    reaped: bool
+    """Its tasks were handed on. Otherwise Redis may merely have lost its record of them."""
+
+
+@dataclass(frozen=True)
+class HandedOn:
+    tags: Collection[str]
+
+
+@dataclass(frozen=True)
+class SlotAnswered:
+    granted: bool
+    retry_in: float = 0.0
+
+
+@dataclass(frozen=True)
+class StepDownAnswered:
+    allowed: bool
+
+
+@dataclass(frozen=True)
+class SlotReleased:
+    pass
+
+
+@dataclass(frozen=True)
+class SlotWanted:
+    """Another model needs the room."""
+
+
+@dataclass(frozen=True)
+class SlotLost:
+    """The room was given away while the lease had lapsed."""
+
+
+@dataclass(frozen=True)
+class ProcessStarted:
+    pid: int
+
+
+@dataclass(frozen=True)
+class ProcessExited:
+    how: str
+    """Such as "was killed by SIGSEGV"."""
+    output: str = ""
+    """Its last lines."""
+    killed: bool = False
+    """By SIGKILL, which comes from outside more often than from the process itself."""
+
+
+@dataclass(frozen=True)
+class Restart:
+    """Replace the model process once it has finished what it has started."""
+
+
+@dataclass(frozen=True)
+class Shutdown:
+    at_once: bool = False
+    error: GpuWorkersError | None = None
+
+
+_OfTasks = Exchanged | ExchangeFailed | Reported | ChordsChecked | Revoke | RateLimits | Recalled | HandedOn
+_OfTheSlot = LeaseLapsed | SlotAnswered | StepDownAnswered | SlotReleased | SlotWanted | SlotLost
+Event = Begin | Tick | _OfTasks | _OfTheSlot | ProcessStarted | Report | ProcessExited | Restart | Shutdown

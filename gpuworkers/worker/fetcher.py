@@ -1,75 +1,157 @@
-"""When to talk to Redis: one round trip a batch under load, and none but a slow poll when idle."""
+"""Carries out the state machine's exchanges with Redis: one round trip a batch, under load."""
 
+import logging
 import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
+from kombu.utils import json
+
+from ..broker.connection import REDIS_ERRORS
+from ..broker.dead import DeadLetter
 from ..broker.doorbell import Doorbell
-from ..broker.inbox import Inbox
+from ..broker.inbox import Inbox, Requeue, home_list
+from ..broker.messages import CHUNK_HEADER, Stored
+from ..broker.payloads import FOREVER_SECONDS, GRACE_SECONDS, Reference
+from ..broker.records import dump
 from ..runtime import Runtime
+from .commands import Exchange
+from .events import Event, Exchanged, ExchangeFailed, HandedOn
+from .failures import error_of
 from .intake import Intake
-from .job import Job
-from .loop import Loop
-from .settlement import Settlement
+from .task import Ending, Reason, Return, ReturnCause, Task, throttled
 
-POLL_SECONDS = 0.1
-"""An idle worker looks this often for what rings no bell: a sibling's queue, or a countdown's end."""
+logger = logging.getLogger(__name__)
+
 FALSE_ALARM_SECONDS = 0.002
+"""After a ring for a message that another worker got first, so that idle workers do not stampede."""
+MOST_NOTES = 20
 
 
 class Fetcher:
+    """Owns the inbox and the doorbell. It runs on a thread of its own, which may wait on Redis."""
+
     def __init__(
-        self, runtime: Runtime, inbox: Inbox, loop: Loop, intake: Intake, settlement: Settlement
+        self,
+        runtime: Runtime,
+        inbox: Inbox,
+        intake: Intake,
+        code_label: str,
+        hostname: str,
+        post: Callable[[Event], None],
     ) -> None:
+        self._payloads = runtime.payloads
+        self._doorbell = Doorbell(runtime.connect())
         self._inbox = inbox
-        self._loop = loop
         self._intake = intake
-        self._settlement = settlement
-        self._doorbell = Doorbell(runtime.connect(), loop.selector, self._expect_work)
-        self._work_expected = True
-        self._unsure = False
-        self._poll_at = 0.0
-        self._listen_at = 0.0
+        self._code_label = code_label
+        self._hostname = hostname
+        self._post = post
+        self._countdown_ends: float | None = None
+        self._false_alarm = False
+        self._spent: list[Reference] = []
 
-    def fetch(self, wanted: int, *, empty_handed: bool, idle: bool) -> list[Job]:
-        """Up to `wanted` jobs, if there is reason to think that any are waiting."""
-        if not (self._work_expected or self._loop.due(self._poll_at)):
-            return []
-        rang = self._work_expected
-        acks = list(self._settlement.acks)
-        turn = self._inbox.exchange(acks, wanted, chunk=empty_handed, steal=idle and empty_handed)
-        self._settlement.acknowledged(acks, turn.disowned)
-        jobs = [job for tag, raw in turn.fetched if (job := self._intake.admit(tag, raw))]
+    def exchange(self, command: Exchange) -> None:
+        turns = {throttled(name): most for name, most in command.turns.items()}
+        try:
+            self._release(command)
+            rang = bool(command.wait) and self._wait(command.wait, self._inbox.watched(turns))
+            fetch = self._inbox.exchange(
+                [task.tag for task in command.acks],
+                command.wanted,
+                {self._code_label: command.wanted, **turns},
+                chunk=command.takes_chunk,
+                steal=command.steals,
+            )
+        except REDIS_ERRORS as error:
+            self._doorbell.reset()
+            self._post(ExchangeFailed(f"{type(error).__name__}: {str(error).rstrip('.')}"))
+            return
         now = time.monotonic()
-        self._work_expected = len(turn.fetched) >= wanted or any(job.chunk for job in jobs)
-        self._poll_at = now + min(POLL_SECONDS, POLL_SECONDS if turn.next_due is None else turn.next_due)
-        if len(jobs) < len(turn.fetched):  # One that was postponed may be due before the next poll.
-            self._work_expected = True
-            self._loop.again()
-        if rang and not turn.fetched:
-            self._listen_at = now + FALSE_ALARM_SECONDS
-        return jobs
+        if command.wanted:
+            self._countdown_ends = None if fetch.next_due is None else now + fetch.next_due
+            self._false_alarm = rang and not fetch.messages
+        tasks = [self._intake.admit(tag, raw, now - fetch.clock) for tag, raw in fetch.messages]
+        self._post(Exchanged(tasks, len(tasks) >= command.wanted or any(task.is_chunk for task in tasks)))
 
-    def listen(self) -> None:
-        """Have the loop woken by the next message."""
-        if self._work_expected:
-            self._loop.again()
-        elif not self._loop.due(self._poll_at) and self._loop.due(self._listen_at):
-            self._doorbell.arm(self._inbox.watched)
+        # A message that was handed on still needs its payload.
+        mine = (task.delivery.payload for task in command.acks if task.tag not in fetch.disowned)
+        self._spent += filter(None, mine)
+        if self._spent:
+            with suppress(*REDIS_ERRORS):
+                self._payloads.keep(self._spent, GRACE_SECONDS)
+                self._spent = []
 
-    def acknowledge(self, *, now: bool = False) -> None:
-        """Send the acknowledgements that no fetch has taken along.
+    def _wait(self, seconds: float, lists: Sequence[str]) -> bool:
+        if self._false_alarm:
+            time.sleep(FALSE_ALARM_SECONDS)
+        if self._countdown_ends is not None:
+            seconds = max(0.0, min(seconds, self._countdown_ends - time.monotonic()))
+        return self._doorbell.wait(lists, seconds)
 
-        After an error this is done even with none, since it also returns what a lost reply had fetched.
-        """
-        settlement = self._settlement
-        if self._unsure or (settlement.acks and (now or self._loop.due(settlement.acks_due))):
-            acks = list(settlement.acks)
-            settlement.acknowledged(acks, self._inbox.exchange(acks, 0, chunk=False, steal=False).disowned)
-            self._unsure = False
+    def _release(self, command: Exchange) -> None:
+        if command.lapse is not None:
+            self._doorbell.reset()
+            if command.lapse.reaped:
+                self._post(HandedOn(self._inbox.disowned()))
+            else:
+                self._inbox.restore()
+        returns = sorted(command.returns, key=lambda each: int(each.task.tag.partition(":")[0]))
+        if aside := {each.task.tag: each.side_queue for each in returns if each.side_queue}:
+            self._inbox.set_aside(aside)
+        if requeues := [self._requeue(each) for each in returns if not each.side_queue]:
+            self._inbox.give_back(requeues)
+            if delays := [time.monotonic() + each.delay for each in requeues if each.delay]:
+                self._countdown_ends = min(self._countdown_ends or delays[0], *delays)
+        for ending in command.dead_letters:
+            letter = self._dead_letter(ending)
+            self._payloads.keep(letter.payloads, FOREVER_SECONDS)
+            self._inbox.dead_letter(ending.task.tag, letter.id, dump(letter))
+            logger.error("%s See `gpuworkers dead show %s`.", letter.reason.partition("\n")[0], letter.id)
 
-    def reset(self) -> None:
-        self._doorbell.reset()
-        self._unsure = True
-        self._expect_work()
+    def _requeue(self, returned: Return) -> Requeue:
+        task = returned.task
+        if not returned.history:
+            return Requeue(task.tag, returned.delay)
+        stored: Stored = task.delivery.stored
+        stored = stored.with_history({**returned.history, "events": self._notes(stored, returned.note)})
+        is_split = returned.cause is ReturnCause.SUSPECT and task.items > 1
+        parts = _halves(task, stored) if is_split else [stored]
+        return Requeue(task.tag, returned.delay, [part.dump() for part in parts])
 
-    def _expect_work(self) -> None:
-        self._work_expected = True
+    def _notes(self, stored: Stored, note: str | None) -> list[str]:
+        added = [f"{time.strftime('%Y-%m-%d %H:%M:%S %z')}: on {self._hostname}, {note}"] if note else []
+        return [*stored.history.get("events", []), *added][-MOST_NOTES:]
+
+    def _dead_letter(self, ending: Ending) -> DeadLetter:
+        delivery, error = ending.task.delivery, error_of(ending)
+        reason, notes = str(error), []
+        if delivery.request is None:
+            reason = f"The message cannot be run: {type(error).__name__}: {reason.rstrip('.')}."
+        else:
+            is_crash = ending.reason is Reason.CRASHED
+            last = f"the model process {ending.detail.how} while this ran alone" if is_crash else None
+            notes = self._notes(delivery.stored, last)
+        return DeadLetter(
+            model=self._inbox.model,
+            worker=self._hostname,
+            reason=reason,
+            history=tuple(notes),
+            home=home_list(ending.task.tag),
+            message=delivery.raw.decode(errors="surrogateescape"),
+            **(delivery.stored.names() if delivery.stored else {}),
+        )
+
+
+def _halves(task: Task, stored: Stored) -> list[Stored]:
+    """A message of `imap` as two, which share its payload."""
+    request, chunk = task.delivery.request, task.delivery.chunk
+    rows, middle = request.args[0], task.items // 2
+    return [
+        stored.with_body(
+            json.dumps([[part], request.kwargs, {}]),
+            id=f"{request.id}.{start}",
+            **{CHUNK_HEADER: chunk | {"first": chunk["first"] + start, "count": len(part)}},
+        )
+        for start, part in ((0, rows[:middle]), (middle, rows[middle:]))
+    ]

@@ -80,7 +80,7 @@ class GpuWorker:
                 neighbours=flags.get("neighbours"),
             )
             self.engine = Engine(runtime, self, options)
-            self.engine.register()
+            self.engine.registration.start()
         control.install(self.engine)
         unserved = [
             name for name, each in bounds.items() if each.max and not workers[name] and name != settings.name
@@ -112,7 +112,7 @@ class GpuWorker:
         queues.deselect(list(queues))
 
     def on_consumer_ready(self, consumer: Any) -> None:
-        self.engine.loop.post(self.engine.consuming.set)
+        self.engine.begin()
 
     def announce_ready(self) -> None:
         """`worker_ready` and the "ready" line wait for the model."""
@@ -123,8 +123,8 @@ class GpuWorker:
             self._stock.start()
         finally:
             self.engine.join()
-        if self.engine.residency.error is not None:
-            self._exit(self.engine.residency.error)
+        if self.engine.error is not None:
+            self._exit(self.engine.error)
         self.engine.close(None)
 
     def _exit(self, error: GpuWorkersError) -> NoReturn:

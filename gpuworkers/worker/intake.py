@@ -1,140 +1,178 @@
-"""Turns fetched messages into jobs, and sets aside those that are not to run now."""
+"""Turns a fetched message into a `Task`. Whatever is wrong with a message ends here, as its refusal."""
 
 import logging
+import math
 import pickle
 import time
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 from datetime import UTC
-from functools import partial
-from typing import Any
+from typing import Annotated, Any
+from uuid import UUID
 
+import msgspec
 from celery import signals
 from celery.app.trace import LOG_RECEIVED
 from celery.exceptions import NotRegistered
 from celery.utils.imports import symbol_by_name
-from celery.utils.time import rate
 from kombu.serialization import prepare_accept_content
 
-from ..broker.inbox import Return
-from ..broker.messages import CHUNK_HEADER, SENT_HEADER, Stored
+from ..broker.messages import CHUNK_HEADER, PAYLOAD_HEADER, SENT_HEADER, Chunk, History, Stored
 from ..broker.streams import FORMAT_VERSION
 from ..declarations import TaskSpec
-from ..errors import TaskCrashedError
+from ..errors import PayloadError, TaskCrashedError
 from ..runtime import Runtime
 from ..scheduling.blame import LOST_LEASE_LIMIT, LOST_LEASES_BEFORE_ISOLATION
-from .events import Events
-from .job import Job
-from .settlement import Settlement
+from .code_versions import CodeVersions
+from .task import Task
+from .task_events import TaskEvents
 
 logger = logging.getLogger(__name__)
 
 _COMPARABLE = (str, int, float, bool, type(None))
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+
+
+class _Headers(
+    msgspec.Struct, rename={"sent": SENT_HEADER, "chunk": CHUNK_HEADER, "payload": PAYLOAD_HEADER}
+):
+    """The headers that the worker acts on. The rest are Celery's, and can fail only their own task."""
+
+    task: str
+    timelimit: tuple[_Seconds | None, _Seconds | None] | None = None
+    stamped_headers: list[str] | None = None
+    stamps: dict[str, Any] | None = None
+    sent: Annotated[float, msgspec.Meta(ge=0)] = math.inf
+    chunk: Chunk | None = None
+    payload: tuple[str, str] | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Delivery:
+    """A message, and as much as could be made of it."""
+
+    raw: bytes
+    stored: Stored | None = None
+    request: Any = None
+    """Celery's `Request`, which knows of events, handlers and errbacks."""
+    pickled: bytes = b""
+    """The request, for the model process."""
+    chunk: Chunk | None = None
+    payload: tuple[str, str] | None = None
+    wants_requeue: bool = False
+
+    def on_reject(self, _logger: Any, _errors: Any, requeue: bool) -> None:
+        self.wants_requeue = requeue
 
 
 class Intake:
+    """Runs on the thread that fetches, since a custom `Request` and `task_received` are users' code."""
+
     def __init__(
-        self, runtime: Runtime, model: str, worker: Any, settlement: Settlement, events: Events
+        self, runtime: Runtime, model: str, worker: Any, versions: CodeVersions, events: TaskEvents
     ) -> None:
         self._app = runtime.app
         self._model = model
         self._worker = worker
-        self._settlement = settlement
+        self._versions = versions
         self._events = events
         self._accept = {"application/json", *prepare_accept_content(self._app.conf.accept_content)}
-        tasks = {spec.name: (spec, self._app.tasks[spec.name]) for spec in runtime.tasks_of(model)}
-        self._tasks = {
-            name: (spec, task, symbol_by_name(task.Request)) for name, (spec, task) in tasks.items()
-        }
-        self._next_turn: dict[str, float] = {}
+        self._tasks = {}
+        for spec in runtime.tasks_of(model):
+            task = self._app.tasks[spec.name]
+            task.acks_late = True  # `task_annotations` may have turned it off.
+            self._tasks[spec.name] = (spec, task, symbol_by_name(task.Request))
 
-    def admit(self, tag: str, raw: bytes) -> Job | None:
-        stored = None
+    def admit(self, tag: str, raw: bytes, clock_offset: float) -> Task:
+        """`clock_offset` turns a time by Redis's clock, which all hosts share, into a monotonic one."""
+        delivery = Delivery(raw)
         try:
-            stored = Stored.parse(raw)
-            job = self._job(tag, stored)
-        except Exception as error:
-            self._settlement.refuse(tag, raw, stored, error)
-            return None
-        self._settlement.hold(job)
-        request = job.request
-        self._settlement.conclude(job, request.revoked)
-        if tag not in self._settlement.jobs:
-            return None
-        if stored.lost_leases >= LOST_LEASE_LIMIT:
-            reason = (
-                f"{stored.lost_leases} workers died or were cut off while they held {request.humaninfo()}, "
-                f"so it may be what kills them. Check their logs, and `gpuworkers dead show {request.id}`."
-            )
-            self._settlement.bury(job, TaskCrashedError(reason))
-            return None
-        if postponed := self._postponed(job):
-            self._settlement.give_back(job, postponed)
-            return None
-        self._announce(request)
-        return job
+            return self._task(tag, delivery, clock_offset)
+        except RecursionError:
+            refusal: Exception = PayloadError("The arguments are nested too deeply. Flatten them.")
+        except msgspec.ValidationError as error:
+            refusal = ValueError(f"it is malformed: {error}")
+        except (Exception, SystemExit) as error:
+            refusal = error if isinstance(error, Exception) else RuntimeError(repr(error))
+        return Task(tag=tag, refusal=refusal, delivery=delivery)
 
-    def _job(self, tag: str, stored: Stored) -> Job:
-        headers = stored.fields["headers"]
-        if headers.get("task") not in self._tasks:
-            if "task" not in headers:
-                raise ValueError("it names no task. GPU queues take Celery's task protocol 2")
-            raise NotRegistered(f"{headers['task']} is not a task of model {self._model!r} on this worker")
-        spec, task, request_class = self._tasks[headers["task"]]
-        request = request_class(
-            stored.message(self._accept),
-            on_ack=partial(self._settlement.on_ack, tag),
-            on_reject=partial(self._settlement.on_reject, tag),
-            app=self._app,
-            hostname=self._worker.hostname,
-            eventer=self._events,
-            task=task,
-        )
-        if not isinstance(request.args, list | tuple) or not isinstance(request.kwargs, dict):
-            raise ValueError("its arguments are not a list and a dict")
-        request.request_dict.update(request._payload[2] or {}, is_eager=False)
-        chunk = headers.get(CHUNK_HEADER)
+    def _task(self, tag: str, delivery: Delivery, clock_offset: float) -> Task:
+        stored = delivery.stored = Stored.parse(delivery.raw)
+        if "task" not in stored.fields["headers"]:
+            raise ValueError("it names no task. GPU queues take Celery's task protocol 2")
+        headers = msgspec.convert(stored.fields["headers"], _Headers, strict=False)
+        history = msgspec.convert(stored.history, History) if "history" in stored.fields else History()
+        chunk = delivery.chunk = headers.chunk
+        delivery.payload = headers.payload
         if chunk is not None and chunk["version"] > FORMAT_VERSION:
             raise ValueError("it was sent by a newer gpuworkers. Upgrade this worker")
-        hard, soft = request.time_limits
+        message = (stored.typed() if b'"__type__"' in delivery.raw else stored).message(self._accept)
+        args, kwargs, embedded = message.payload
+        if not isinstance(args, list | tuple) or not isinstance(kwargs, dict):
+            raise ValueError("its arguments are not a list and a dict")
+        rows = args[0] if chunk else [args]
+        if chunk and not (rows and isinstance(rows, list) and all(isinstance(row, list) for row in rows)):
+            raise ValueError("it is a message of imap with no rows of arguments")
+        if label := self._versions.elsewhere(tag, headers.task, len(rows[0]), kwargs):
+            return Task(tag=tag, other_code=label, delivery=delivery)
+        if headers.task not in self._tasks:
+            raise NotRegistered(
+                f"{headers.task} is not a task of model {self._model!r} on any of its workers"
+            )
+        spec, task, request_class = self._tasks[headers.task]
+        request = self._request(request_class, message, task, delivery)
+        request.request_dict.update(embedded or {}, id=request.id, args=args, kwargs=kwargs, is_eager=False)
+
+        hard, soft = headers.timelimit or (None, None)
         hard = hard or task.time_limit or self._worker.time_limit
         soft = soft or task.soft_time_limit or self._worker.soft_time_limit
-        suspect_limit = (
-            1 if stored.lost_leases >= LOST_LEASES_BEFORE_ISOLATION else stored.history.get("limit")
-        )
-        eta = request.eta.astimezone(UTC).timestamp() if request.eta else 0.0
-        kind = (spec.name, hard, soft, suspect_limit, _agreement(spec, request.kwargs))
-        return Job(
+        is_isolated = stored.lost_leases >= LOST_LEASES_BEFORE_ISOLATION
+        suspect_limit = 1 if is_isolated else history.get("limit") and max(1, history["limit"])
+        now = time.monotonic()
+        eta = request.eta.astimezone(UTC).timestamp() + clock_offset if request.eta else -math.inf
+        admitted = Task(
             tag=tag,
-            stored=stored,
-            request=request,
-            spec=spec,
-            key=tag if chunk else kind,
+            name=spec.name,
+            key=tag if chunk else (spec.name, hard, soft, suspect_limit, _agreement(spec, kwargs)),
             priority=int(request.delivery_info["priority"] or 0),
-            fetched=time.monotonic(),
-            available=max(eta, min(float(headers.get(SENT_HEADER, "inf")), time.time())),
+            items=len(rows),
+            is_chunk=chunk is not None,
+            in_chord=bool(request.request_dict.get("chord") and request.request_dict.get("group")),
+            prepares=spec.prepare is not None,
+            max_wait=spec.max_wait,
             hard_limit=hard and float(hard),
             soft_limit=soft and float(soft),
-            suspect_limit=suspect_limit,
-            chunk=chunk,
-            items=len(request.args[0]) if chunk else 1,
+            available=max(eta, min(headers.sent + clock_offset, now)),
+            expires=request.expires.astimezone(UTC).timestamp() + clock_offset
+            if request.expires
+            else math.inf,
+            suspect_limit=suspect_limit or None,
+            crashes=history.get("crashes", 0),
+            unstored=history.get("unstored", 0),
+            requeues=history.get("requeues", 0),
+            delivery=delivery,
         )
+        if eta <= now:
+            self._announce(request)
+        delivery.pickled = pickle.dumps(request.request_dict, pickle.HIGHEST_PROTOCOL)
+        delivery.request = request
+        if stored.lost_leases < LOST_LEASE_LIMIT:
+            return admitted
+        reason = (
+            f"{stored.lost_leases} workers died or were cut off while they held {request.humaninfo()}, "
+            f"so it may be what kills them. Check their logs, and `gpuworkers dead show {request.id}`."
+        )
+        return replace(admitted, refusal=TaskCrashedError(reason))
 
-    def _postponed(self, job: Job) -> Return | None:
-        """Countdowns and rate limits are waited out in Redis, where they hold up nothing."""
-        now = time.time()
-        if job.available - now >= 0.001:
-            return Return(job.tag, job.available - now)
-        limit = job.request.task.rate_limit
-        if (
-            not limit
-            or self._worker.disable_rate_limits
-            or job.stored.history.get("paced")
-            or not rate(limit)
-        ):
-            return None
-        turn = max(now, self._next_turn.get(job.spec.name, now))
-        self._next_turn[job.spec.name] = turn + job.items / rate(limit)
-        return Return(job.tag, turn - now, [job.with_history({"paced": True})]) if turn > now else None
+    def _request(self, request_class: Any, message: Any, task: Any, delivery: Delivery) -> Any:
+        """Its acknowledgement does nothing: the state machine decides when a message is done with."""
+        task_id = message.headers.get("id")
+        if type(task_id) is int:  # Result backends take text or a UUID.
+            message.headers = message.headers | {"id": str(task_id)}
+        elif not task_id or not isinstance(task_id, str | UUID):
+            raise ValueError(f"its id is {task_id!r:.80}. Give task_id= as text")
+        options = {"app": self._app, "hostname": self._worker.hostname, "eventer": self._events, "task": task}
+        return request_class(message, on_reject=delivery.on_reject, **options)
 
     def _announce(self, request: Any) -> None:
         if logger.isEnabledFor(logging.INFO):

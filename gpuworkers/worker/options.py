@@ -18,3 +18,7 @@ class Options:
     """The card, or "cpu", that `up` means it to load on at once."""
     neighbours: int | None = None
     """How many workers `up` runs on this host. Without it, the model's replicas are expected here."""
+
+    @property
+    def parkable(self) -> bool:
+        return self.model.replicas.elastic and not self.solo

@@ -1,37 +1,55 @@
 """The worker's end of a model process."""
 
+import asyncio
 import contextlib
 import os
-import selectors
 import signal
 import socket
 import subprocess
 import sys
-import threading
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from threading import Thread
+from typing import Protocol, cast
 
 from ..frameworks.pinning import changed, model_environment
 from ..model.protocol import TOKEN, Boot, Drop, Order, frame, unframe
+from ..processes.output import OutputRelay, describe_exit
 from ..processes.tether import Tether
 from ..scheduling.accounting import Card
-from .host import Exited, Listener
-from .loop import Loop
-
-LAST_LINES = 20
-LONGEST_LINE = 400
+from .events import Event, ProcessExited
 
 
-class ModelProcess:
-    def __init__(self, loop: Loop, boot: Boot, cards: Sequence[Card], listener: Listener) -> None:
-        self._loop = loop
-        self._listener = listener
+class ModelRunner(Protocol):
+    """Where the model lives. The engine's thread calls these methods, and none of them blocks."""
+
+    pid: int
+
+    def attach(self, loop: asyncio.AbstractEventLoop, handle: Callable[[Event], None]) -> None:
+        """From now on, give each report to `handle` on the loop's thread. `ProcessExited` is the last."""
+
+    def submit(self, order: Order) -> None:
+        """Hand over the next order. At most one may be waiting to start."""
+
+    def recall(self) -> bool:
+        """Take that order back. False if it has started."""
+
+    def drop(self, tags: list[str]) -> None: ...
+
+    def signal(self, number: int) -> None: ...
+
+    def stop(self, *, kill: bool) -> None: ...
+
+
+class ModelProcess(asyncio.Protocol):
+    """A freshly executed child. Making one blocks, so that is not for the engine's thread."""
+
+    def __init__(self, boot: Boot, cards: Sequence[Card]) -> None:
         self._link, theirs = socket.socketpair()
         self._token_in, self._token_out = socket.socketpair()
         self._token_out.settimeout(None)  # The user's module may have set a default.
+        self._boot = boot
         self._received = bytearray()
-        self._unsent = bytearray()
-        self._output: deque[bytes] = deque(maxlen=LAST_LINES)
         self._tether = Tether()
         with theirs:
             descriptors = (theirs.fileno(), self._token_out.fileno())
@@ -44,13 +62,12 @@ class ModelProcess:
                 stderr=subprocess.STDOUT,
             )
         self.pid = self._process.pid
-        self._link.setblocking(False)
-        self._watching = selectors.EVENT_READ
-        loop.selector.register(self._link, self._watching, self._on_ready)
-        self._relay = threading.Thread(target=self._relay_output, name="gpuworkers-output", daemon=True)
-        self._relay.start()
-        threading.Thread(target=self._await_exit, name="gpuworkers-exit", daemon=True).start()
-        self._send(boot)
+        self._output = OutputRelay(self._process.stdout, partial(os.write, 2))
+
+    def attach(self, loop: asyncio.AbstractEventLoop, handle: Callable[[Event], None]) -> None:
+        self._handle = handle
+        self._read_out: asyncio.Future[None] = loop.create_future()
+        self._watching = loop.create_task(self._watch(loop))
 
     def submit(self, order: Order) -> None:
         self._send(order)
@@ -66,85 +83,44 @@ class ModelProcess:
         self._send(Drop(tags))
 
     def signal(self, number: int) -> None:
-        self._process.send_signal(number)
+        with contextlib.suppress(OSError):
+            self._process.send_signal(number)
 
-    def stop(self) -> None:
-        self._token_in.shutdown(socket.SHUT_WR)
+    def stop(self, *, kill: bool) -> None:
+        if kill:
+            self._process.kill()
+        else:
+            self._token_in.shutdown(socket.SHUT_WR)
 
-    def kill(self) -> None:
-        self._process.kill()
-
-    def _send(self, message: object) -> None:
-        """Never blocks, since a task that keeps the GIL also keeps the process from reading."""
-        self._unsent += frame(message)
-        self._write()
-
-    def _write(self) -> None:
-        try:
-            del self._unsent[: self._link.send(self._unsent)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._unsent.clear()
-        if self._watching:
-            self._watch(selectors.EVENT_READ | (selectors.EVENT_WRITE if self._unsent else 0))
-
-    def _watch(self, events: int) -> None:
-        if events != self._watching:
-            if events:
-                self._loop.selector.modify(self._link, events, self._on_ready)
-            else:
-                self._loop.selector.unregister(self._link)
-            self._watching = events
-
-    def _on_ready(self) -> bool:
-        """Returns whether there may be more to read."""
-        if self._unsent:
-            self._write()
-        try:
-            data = self._link.recv(1 << 18)
-        except BlockingIOError:
-            return False
-        except OSError:
-            data = b""
-        if not data:
-            self._watch(0)
+    def data_received(self, data: bytes) -> None:
         self._received += data
         for report in unframe(self._received):
-            self._listener(report)
-        return bool(data)
+            self._handle(report)
 
-    def _relay_output(self) -> None:
-        assert self._process.stdout is not None
-        with self._process.stdout as pipe:
-            while line := pipe.readline(1 << 16):
-                self._output.append(line[:LONGEST_LINE].rstrip())
-                with contextlib.suppress(OSError):
-                    os.write(2, line)
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._read_out.set_result(None)
 
-    def _await_exit(self) -> None:
-        """The link cannot tell of an exit, since a forked grandchild may keep it open."""
-        self._process.wait()
+    def _send(self, message: object) -> None:
+        """The transport buffers, since a task that keeps the GIL also keeps the process from reading."""
+        if not self._transport.is_closing():
+            self._transport.write(frame(message))
+
+    async def _watch(self, loop: asyncio.AbstractEventLoop) -> None:
+        exited: asyncio.Future[ProcessExited] = loop.create_future()
+        Thread(target=self._wait, args=(exited,), name="gpuworkers-exit", daemon=True).start()
+        transport, _ = await loop.connect_accepted_socket(lambda: self, self._link)
+        self._transport = cast(asyncio.WriteTransport, transport)
+        self._send(self._boot)
+        event = await exited
+        with contextlib.suppress(OSError):  # What was sent can still be read, whoever holds the other end.
+            self._link.shutdown(socket.SHUT_RD)
+        await self._read_out
+        self._handle(event)
+        self._token_in.close()
+        self._token_out.close()
+
+    def _wait(self, exited: "asyncio.Future[ProcessExited]") -> None:
+        status = self._process.wait()
         self._tether.cut()
-        self._relay.join(1)
-        self._loop.post(self._on_exit)
-
-    def _on_exit(self) -> None:
-        while self._on_ready():
-            pass
-        self._watch(0)
-        status = self._process.returncode
-        # Python's fault handler ends with a long list of modules, which would crowd out the cause.
-        lines = [line for line in list(self._output) if line and not line.startswith(b"Extension modules:")]
-        output = b"\n".join(lines).decode(errors="replace")
-        self._listener(Exited(describe_exit(status), output, killed=status == -signal.SIGKILL))
-        for each in (self._link, self._token_in, self._token_out):
-            each.close()
-
-
-def describe_exit(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    with contextlib.suppress(ValueError):
-        return f"was killed by {signal.Signals(-status).name}"
-    return f"was killed by signal {-status}"
+        event = ProcessExited(describe_exit(status), self._output.finish(), killed=status == -signal.SIGKILL)
+        exited.get_loop().call_soon_threadsafe(exited.set_result, event)

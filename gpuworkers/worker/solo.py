@@ -1,42 +1,42 @@
 """The model inside the worker's own process, run by Celery's stock solo pool."""
 
+import asyncio
 import os
 from collections import deque
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..frameworks.pinning import model_environment, pin_this_process
 from ..model.executor import Executor
 from ..model.loading import adapter_for, load_failure, load_model
-from ..model.protocol import Broken, Loaded, Order, Report
+from ..model.protocol import Broken, Loaded, Order
 from ..processes.tether import Tether
 from ..runtime import Runtime
 from ..scheduling.accounting import Card
 from ..slot import Slot
-from .host import Exited, Listener
-from .loop import Loop
+from .events import Event, ProcessExited
 
 _TOO_LATE = "Move what uses the GPU out of the app's imports and into the startup hook, or drop --pool=solo."
 
 
-class SoloHost:
+class SoloRunner:
     """Loads and runs on Celery's main thread. Ending it only ends the worker's interest in it."""
 
-    def __init__(
-        self, loop: Loop, runtime: Runtime, worker: Any, slot: Slot, cards: Sequence[Card], listener: Listener
-    ) -> None:
+    def __init__(self, runtime: Runtime, worker: Any, slot: Slot, cards: Sequence[Card]) -> None:
         self.pid = os.getpid()
-        self._loop = loop
         self._runtime = runtime
         self._worker = worker
-        self._listener = listener
+        self._slot = slot
+        self._cards = cards
         self._staged: deque[Order] = deque()
         self._ended = False
         self._executor: Executor | None = None
         self._tether = Tether()
         self._tether.adopt_future_children()
-        worker.hub.call_soon(self._load, slot, cards)
+
+    def attach(self, loop: asyncio.AbstractEventLoop, handle: Callable[[Event], None]) -> None:
+        self._loop, self._handle = loop, handle
+        self._worker.hub.call_soon(self._load, self._slot, self._cards)
 
     def submit(self, order: Order) -> None:
         self._staged.append(order)
@@ -52,10 +52,8 @@ class SoloHost:
     def signal(self, number: int) -> None:
         """There is no other process to signal."""
 
-    def stop(self) -> None:
-        self._report(Exited("stopped"))
-
-    kill = stop
+    def stop(self, *, kill: bool) -> None:
+        self._report(ProcessExited("stopped"))
 
     def _take(self) -> Order | None:
         try:
@@ -63,11 +61,14 @@ class SoloHost:
         except IndexError:
             return None
 
-    def _report(self, *reports: Report | Exited) -> None:
+    def _report(self, *reports: Event) -> None:
+        self._loop.call_soon_threadsafe(self._deliver, reports)
+
+    def _deliver(self, reports: Sequence[Event]) -> None:
         for report in reports:
             if not self._ended:
-                self._ended = isinstance(report, Exited)
-                self._loop.post(partial(self._listener, report))
+                self._ended = isinstance(report, ProcessExited)
+                self._handle(report)
 
     def _load(self, slot: Slot, cards: Sequence[Card]) -> None:
         if self._ended:
@@ -77,7 +78,7 @@ class SoloHost:
             adapter_for(slot).cap(slot)
             load_model(self._runtime, slot)
         except BaseException as error:
-            self._report(load_failure(slot, error), Exited("failed to load"))
+            self._report(load_failure(slot, error), ProcessExited("failed to load"))
             return
         self._executor = Executor(self._runtime, slot, self._worker.hostname, self._report)
         self._report(Loaded(self._executor.held()))
@@ -93,6 +94,6 @@ class SoloHost:
             if executor.run(work := executor.read(order)):
                 executor.finish(work)
         except BaseException as error:
-            self._report(Exited(f"was ended by {error!r}"))
+            self._report(ProcessExited(f"was ended by {error!r}"))
         if executor.broken:
-            self._report(Broken(executor.broken), Exited("broke its CUDA context"))
+            self._report(Broken(executor.broken), ProcessExited("broke its CUDA context"))

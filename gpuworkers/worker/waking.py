@@ -19,6 +19,8 @@ DEFERENCE_SECONDS = RELAXED_POLL_SECONDS + POLL_SECONDS
 
 
 class Waker:
+    """Keeps what it has seen of the model's backlog. Only the slot keeper's thread uses it."""
+
     def __init__(
         self,
         broker: Broker,

@@ -1,5 +1,7 @@
 -- Stands before every script. keys.py lists the keys, and defines BASE, PREFIX and PRIORITY_SUFFIXES.
 
+local TOMBSTONE_MS = 3600000
+
 local function key(kind, of)
   return of and BASE .. kind .. ':' .. of or BASE .. kind
 end
@@ -25,6 +27,11 @@ local function drain(queue, shared)
   for _, suffix in ipairs(PRIORITY_SUFFIXES) do
     while redis.call('LMOVE', PREFIX .. queue .. suffix, PREFIX .. shared .. suffix, 'LEFT', 'RIGHT') do end
   end
+end
+
+-- Until this time a side queue is left alone. After it, any holder's sweep drains it.
+local function keep_side_queue(model, side, until_ms)
+  redis.call('ZADD', key('card_queues'), 'GT', until_ms, cjson.encode({model, side, string.match(side, '^(.*)@')}))
 end
 
 local function home_of(tag)
@@ -64,4 +71,10 @@ local function retire(holder, lost)
   end
   redis.call('DEL', key('traces', holder), key('asked', holder))
   redis.call('ZREM', key('leases'), holder)
+end
+
+-- Retires a holder that did not leave by itself, and leaves word in case it is alive after all.
+local function reap(holder)
+  retire(holder, true)
+  redis.call('SET', key('reaped', holder), 1, 'PX', TOMBSTONE_MS)
 end

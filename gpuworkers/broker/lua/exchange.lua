@@ -1,9 +1,11 @@
 -- One turn of a worker: acknowledges finished messages, and moves new ones into its in-flight record.
 -- Returns {size of that record, acknowledged tags that were no longer its own, milliseconds until the
--- next countdown is due or -1, a sibling's oldest message as {list, digest} or {}, {tag, message, ...}}.
+-- next countdown is due or -1, a sibling's oldest message as {list, digest} or {}, {tag, message, ...},
+-- the time in milliseconds if anything was fetched}.
 local holder, model, acks, wanted, sequence = ARGV[1], ARGV[2], cjson.decode(ARGV[3]), tonumber(ARGV[4]), ARGV[5]
 local sources, bulk_list, chunk_mark, takes_chunk = cjson.decode(ARGV[6]), ARGV[7], ARGV[8], ARGV[9] == '1'
 local shared_list, steals, seen_list, seen_digest = ARGV[10], ARGV[11] == '1', ARGV[12], ARGV[13]
+local side_sources = cjson.decode(ARGV[14])
 local SIBLINGS_SAMPLED, DUE_AT_ONCE = 16, 256
 
 go_on_when_full()
@@ -70,6 +72,9 @@ end
 -- Without a lease nobody would return what is fetched.
 if wanted > 0 and redis.call('ZSCORE', key('leases'), holder) then
   release_due()
+  for _, side in ipairs(side_sources) do
+    if wanted > 0 then take(side[1], side[2], math.min(side[3], wanted)) end
+  end
   for _, source in ipairs(sources) do
     if wanted <= 0 then break end
     if source[1] == bulk_list then take_bulk(bulk_list) else take(source[1], source[2], wanted) end
@@ -77,4 +82,4 @@ if wanted > 0 and redis.call('ZSCORE', key('leases'), holder) then
   if steals and #fetched == 0 then steal() end
 end
 
-return {redis.call('HLEN', inflight), disowned, next_due, seen, fetched}
+return {redis.call('HLEN', inflight), disowned, next_due, seen, fetched, #fetched > 0 and now_ms() or 0}

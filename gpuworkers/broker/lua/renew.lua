@@ -1,8 +1,8 @@
 -- Renews a holder's lease and record, and reaps those whose leases have run out.
 -- Returns how the lease stood ('held', 'reaped' or 'missing'), and whether its slot is asked for.
 local holder, lease, pool_lease, grace_if_empty, record = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4], ARGV[5]
-local model, queue, shared, capacity = ARGV[6], ARGV[7], ARGV[8], ARGV[9]
-local SWEEP_EVERY_MS, RECENT_MS, TOMBSTONE_MS = 200, 10000, 3600000
+local model, queue, shared, capacity, side_queues = ARGV[6], ARGV[7], ARGV[8], ARGV[9], {unpack(ARGV, 10)}
+local SWEEP_EVERY_MS, RECENT_MS = 200, 10000
 
 go_on_when_full()
 local now = now_ms()
@@ -24,6 +24,7 @@ enlist(holder, key('holders'), record)
 
 if model ~= '' then
   enlist(holder, key('members', model), '')
+  for _, side in ipairs(side_queues) do keep_side_queue(model, side, now + lease) end
   local entry = cjson.encode({model, queue, shared})
   if capacity ~= '' then
     enlist(holder, key('routes', model), capacity)
@@ -46,10 +47,7 @@ if redis.call('EXISTS', key('grace')) == 0 and redis.call('SET', key('swept'), 1
     redis.call('SREM', key('siblings', entry[1]), entry[2])
     if now - abandoned[i + 1] > TOMBSTONE_MS then redis.call('ZREM', key('card_queues'), abandoned[i]) end
   end
-  for _, expired in ipairs(redis.call('ZRANGEBYSCORE', key('leases'), '-inf', now)) do
-    retire(expired, true)
-    redis.call('SET', key('reaped', expired), 1, 'PX', TOMBSTONE_MS)
-  end
+  for _, expired in ipairs(redis.call('ZRANGEBYSCORE', key('leases'), '-inf', now)) do reap(expired) end
 end
 
 return {standing, redis.call('EXISTS', key('asked', holder))}

@@ -1,7 +1,8 @@
 -- Stores and announces many results, each only if its key still holds what the caller expects.
 -- It runs on the result backend, without common.lua. ARGV has three entries a key: the value, its
 -- lifetime in seconds or 0, and the expected value or ''. Returns {index, actual value, ...} for the rest.
-redis.call('DEL', 'gpuworkers:nothing') -- A first write that adds nothing lets the rest into a full Redis.
+-- A first write that adds nothing lets the rest into a full Redis. Its key is one that this user may touch.
+redis.call('DEL', KEYS[1] .. ':nothing')
 local conflicts = {}
 for i, name in ipairs(KEYS) do
   local value, seconds, expected = ARGV[3 * i - 2], ARGV[3 * i - 1], ARGV[3 * i]

@@ -1,0 +1,32 @@
+"""The error that a caller gets, and a dead letter keeps, when it was the worker that ended a task."""
+
+from celery.exceptions import TaskRevokedError, TimeLimitExceeded
+
+from ..errors import GpuWorkersError, TaskCrashedError
+from ..scheduling.blame import CRASH_LIMIT, REQUEUE_LIMIT
+from .task import Ending, Reason
+
+
+def error_of(ending: Ending) -> Exception:
+    task, detail, request = ending.task, ending.detail, ending.task.delivery.request
+    if task.refusal is not None:
+        return task.refusal
+    if task.is_chunk:
+        what, remedy = f"Item {task.delivery.chunk['first']} of {request.name}", ""
+    else:
+        what, remedy = request.humaninfo(), f" Once that is mended: `gpuworkers dead retry {request.id}`."
+    match ending.reason:
+        case Reason.TIMED_OUT:
+            return TimeLimitExceeded(task.hard_limit)  # type: ignore[no-any-return]
+        case Reason.CRASHED:
+            output = f" Its last output:\n{detail.output}" if detail.output else ""
+            return TaskCrashedError(
+                f"{what} ended its model process {CRASH_LIMIT} times while running alone. "
+                f"The last one {detail.how}.{remedy}{output}"
+            )
+        case Reason.UNSTORED:
+            cause = f" ({detail.text})" if detail else ""
+            return GpuWorkersError(f"The result backend refuses the result of {what}{cause}.{remedy}")
+        case Reason.REQUEUED_TOO_OFTEN:
+            return GpuWorkersError(f"{what} put itself back in the queue {REQUEUE_LIMIT} times.{remedy}")
+    return TaskRevokedError(str(ending.reason))  # type: ignore[no-any-return]

@@ -1,0 +1,141 @@
+"""What a worker says of itself, to the pool through its lease and to probes through its heartbeat file."""
+
+import logging
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from ..broker.connection import REDIS_ERRORS
+from ..broker.inbox import Inbox
+from ..broker.outage import current_outage
+from ..broker.records import Holder
+from ..broker.registry import Registry
+from ..devices.readings import CardReadings
+from ..errors import GpuWorkersError
+from ..processes.background import Background
+from ..processes.heartbeat import HeartbeatFile
+from ..runtime import Runtime
+from ..slots.lease import Lease, Renewal
+from .code_versions import CodeVersions
+from .options import Options
+from .slot_keeper import SlotKeeper
+from .snapshot import Snapshot, outage_fault
+from .transitions import ModelState
+
+logger = logging.getLogger(__name__)
+
+SWEEP_SECONDS = 10.0
+
+
+class Registration:
+    """Owns the lease and the heartbeat file, and watches the files of its neighbours on the host.
+
+    It runs on the lease's threads. `describe` is safe on any thread.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        hostname: str,
+        options: Options,
+        inbox: Inbox,
+        keeper: SlotKeeper,
+        versions: CodeVersions,
+        snapshot: Callable[[], Snapshot],
+        on_renewal: Callable[[Renewal], None],
+    ) -> None:
+        self.served = False
+        """Whether the worker has finished starting."""
+        self._runtime = runtime
+        self._hostname = hostname
+        self._options = options
+        self._inbox = inbox
+        self._keeper = keeper
+        self._versions = versions
+        self._snapshot = snapshot
+        self._on_renewal = on_renewal
+        self._registry = Registry(runtime.connect())
+        self._readings = CardReadings(keeper.inventory.cards)
+        self._heartbeat = HeartbeatFile()
+        self._sweeper = Background("sweep", lambda error: logger.error("A sweep failed.", exc_info=error))
+        self._swept = time.monotonic()
+        self._logged_fault: str | None = None
+        seconds = runtime.settings.solo_lease if options.solo else None
+        self.lease = Lease(runtime, self._beat, self._after_renewal, seconds, holder=inbox.holder)
+
+    def start(self) -> None:
+        self.lease.start()
+        self._reap_neighbours()
+
+    def end(self, error: GpuWorkersError | None, *, crashed: bool) -> None:
+        if error is not None:
+            with suppress(*REDIS_ERRORS):
+                note = f"Its last worker, on {socket.gethostname()}, stopped: {error}"
+                self._registry.leave_note(self._options.model.name, note)
+        self.lease.end(lost=crashed)
+        self._heartbeat.stop()
+
+    def describe(self, snapshot: Snapshot | None = None) -> Holder:
+        snapshot, model, keeper = snapshot or self._snapshot(), self._options.model, self._keeper
+        slot, cards, outage = keeper.slot, self._readings.latest(keeper.booking.cards), current_outage()
+        # Calls that wait under a rate limit go back to their queue when the model parks, and so wake it.
+        labels = [self._versions.label, *(snapshot.throttled if snapshot.model is ModelState.READY else ())]
+        return Holder(
+            id=self._inbox.holder,
+            kind="worker",
+            name=self._hostname,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            cards=cards,
+            headroom=self._runtime.settings.headroom,
+            memory_limit=model.memory,
+            memory_fraction=model.memory / cards[0].total if cards else None,
+            waiting_for=keeper.booking.refusal,
+            device_fault=self._readings.fault,
+            model=model.name,
+            state=snapshot.state,
+            framework=model.framework,
+            pool="solo" if self._options.solo else "process",
+            model_pid=snapshot.pid,
+            gpu=cards[0].uuid if cards else None,
+            queue=keeper.queue,
+            threads=slot.threads if slot else None,
+            batch=snapshot.batch_size,
+            running=len(snapshot.waiting + snapshot.active),
+            busy_for=snapshot.busy_for,
+            idle_for=snapshot.idle_for or 0.0,
+            loaded_for=snapshot.loaded_for,
+            load_seconds=snapshot.load_seconds,
+            min_replicas=model.replicas.min if self._options.parkable else None,
+            figures=snapshot.figures,
+            fault=snapshot.fault or (outage and outage_fault(outage)),
+            side_queues=()
+            if snapshot.model is ModelState.STOPPED
+            else tuple(self._inbox.side_queues(labels)),
+            signatures=self._versions.signatures,
+        )
+
+    def _beat(self) -> Holder:
+        snapshot = self._snapshot()
+        holder, stalled_for = self.describe(snapshot), time.monotonic() - snapshot.time
+        self._heartbeat.beat(holder, broker=self.lease.reachable, stalled_for=stalled_for, served=self.served)
+        return holder
+
+    def _after_renewal(self, renewal: Renewal) -> None:
+        self._on_renewal(renewal)
+        self._reap_neighbours()
+        fault = renewal.record.fault
+        if fault != self._logged_fault:
+            self._logged_fault = fault
+            logger.error(f"This worker takes no work. {fault}" if fault else "This worker takes work again.")
+        if time.monotonic() - self._swept >= SWEEP_SECONDS:
+            self._swept = time.monotonic()
+            self._sweeper.submit_if_idle(self._runtime.payloads.sweep)
+
+    def _reap_neighbours(self) -> None:
+        with suppress(OSError, *REDIS_ERRORS):  # Their leases will run out all the same.
+            for dead in self._heartbeat.newly_dead():
+                if dead.kind == "worker" and self._registry.reap(dead.holder, dead.models[0]):
+                    logger.warning("%s (pid %d) has died. Its tasks are handed on.", dead.name, dead.pid)

@@ -1,0 +1,51 @@
+"""What other threads may know of the state machine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..scheduling.figures import Figures
+from .task import Task
+from .transitions import ModelState, TaskState
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    """The worker at one instant. Nothing in it changes afterwards."""
+
+    time: float
+    model: ModelState
+    leaving: bool
+    """It is on its way to being parked or stopped."""
+    pid: int | None
+    tasks: Mapping[TaskState, tuple[Task, ...]]
+    batch_size: int
+    busy_for: float
+    idle_for: float | None
+    """None while it has work."""
+    loaded_for: float
+    load_seconds: float
+    figures: Figures
+    throttled: tuple[str, ...]
+    """The labels of the side queues of its rate limits."""
+    fault: str | None
+
+    @property
+    def waiting(self) -> tuple[Task, ...]:
+        return self.tasks[TaskState.STAGED] + self.tasks[TaskState.FETCHED]
+
+    @property
+    def active(self) -> tuple[Task, ...]:
+        return self.tasks[TaskState.STORING] + self.tasks[TaskState.RUNNING]
+
+    @property
+    def state(self) -> str:
+        """As `status` shows it."""
+        if self.model is ModelState.PARKED:
+            return "parked"
+        if self.model is ModelState.READY:
+            return "busy" if self.idle_for is None else "ready"
+        return "draining" if self.leaving else "loading"
+
+
+def outage_fault(error: str) -> str:
+    return f"It cannot store results or read arguments ({error}). Mend the result backend or the broker."

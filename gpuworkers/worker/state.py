@@ -1,0 +1,823 @@
+"""The worker as a state machine: events in, commands out, and no I/O, clock or thread.
+
+`transitions.py` has its two tables. Each event's handler only records what happened. `_advance` then
+works out from the state alone what is due, so the order in which events arrive cannot strand anything.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from logging import ERROR, INFO, WARNING
+from typing import Any
+
+from ..errors import ConfigError, GpuWorkersError, LoadError, NoRoomError
+from ..model import protocol
+from ..scheduling import batching, blame
+from ..scheduling.admission import MIN_STAY_SECONDS
+from ..scheduling.blame import Cause, ChordState, Verdict
+from ..scheduling.figures import Figures, blend
+from ..scheduling.scaling import idle_limit
+from . import commands, events
+from .options import Options
+from .snapshot import Snapshot, outage_fault
+from .task import DEAD_LETTER_REASONS, Ending, Reason, Return, ReturnCause, Task, throttled
+from .transitions import (
+    MODEL_TRANSITIONS,
+    MOST_STORING_BATCHES,
+    TASK_TRANSITIONS,
+    ModelState,
+    TaskState,
+    capacity,
+)
+
+FETCHED, STAGED, RUNNING, STORING, REPORTING, CHORD_WAIT, RELEASING, ACKNOWLEDGED, RETURNED, DEAD = TaskState
+PARKED, BOOKED, LOADING, READY, DRAINING, STOPPING, VACATING, STOPPED = ModelState
+
+ACK_DELAY_SECONDS = 0.02
+"""How long an acknowledgement waits for a fetch to travel with."""
+RETRY_SECONDS = 0.25
+CHORD_POLL_SECONDS = 0.05
+TERMINATE_GRACE_SECONDS = 1.0
+"""A batch that ends this soon after a revoke spares the worker a reload."""
+EXIT_SECONDS = 5.0
+"""At each step of stopping, how long to wait for a process or a Redis that does not answer."""
+STALL_SECONDS = 60.0
+"""Storing that takes this long is a fault, even with no error."""
+STABLE_SECONDS = 60.0
+"""A process that lived this long is replaced at once, whatever became of those before it."""
+
+
+class Goal(IntEnum):
+    """What follows the end of the model process. A later one overrides an earlier one."""
+
+    SERVE = 0
+    PARK = 1
+    EXIT = 2
+
+
+@dataclass(slots=True, eq=False)
+class _Held:
+    task: Task
+    state: TaskState
+    fetched: float
+    since: float
+    release: Return | Ending | None = None
+    """It is to be returned, or to be a dead letter. Otherwise it is to be acknowledged."""
+    saw_claim: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class _Batch:
+    number: int
+    members: list[_Held]
+    """As it was staged. One that is revoked or handed on moves to another state without the rest."""
+    head: Task
+    items: int
+    since: float
+    waited: float = 0.0
+    deadline: float = math.inf
+    kill_at: float = math.inf
+    terminate_with: int | None = None
+    recalled_as: ReturnCause | None = None
+    reached_ahead: bool = False
+
+    def those(self, *states: TaskState) -> list[_Held]:
+        return [held for held in self.members if held.state in states]
+
+    @property
+    def exclusive(self) -> bool:
+        """Suspects have the process to themselves, so that a crash points at them alone."""
+        return self.head.suspect_limit is not None
+
+
+@dataclass(eq=False)
+class _Process:
+    """What is known of one model process, from when it is asked for until it has exited."""
+
+    batch_sizes: dict[str, int]
+    allowance: float
+    """How many more messages it may be given."""
+    pid: int | None = None
+    loaded_at: float | None = None
+    staged: _Batch | None = None
+    running: _Batch | None = None
+    storing: dict[int, _Batch] = field(default_factory=dict)
+    ending: Cause | None = None
+    """Why it is about to exit, if that is known."""
+    overdue: _Batch | None = None
+    expected_to_exit: bool = False
+    killed: bool = False
+    outage: str | None = None
+    outage_since: float = math.inf
+
+    @property
+    def batches(self) -> list[_Batch]:
+        return [batch for batch in (*self.storing.values(), self.running, self.staged) if batch]
+
+
+class WorkerState:
+    """Owns the state of every task that the worker holds, and of its model. Only the engine's thread uses it.
+
+    It cannot end a handler or a backend call that hangs. It stops fetching, and reports a fault.
+    """
+
+    def __init__(self, options: Options, batch_sizes: Mapping[str, int], now: float) -> None:
+        self.model = BOOKED
+        self.error: GpuWorkersError | None = None
+        self.wake_at = math.inf
+        """When to send a `Tick`, if no other event has come by then."""
+        self._settings, self._solo, self._parkable = options.model, options.solo, options.parkable
+        self._declared_sizes = {name: 1 if options.solo else size for name, size in batch_sizes.items()}
+        self._capacity = capacity(max(self._declared_sizes.values(), default=1))
+        self._now = self._model_since = self._idle_since = now
+        self._commands: list[commands.Command] = []
+        self._figures = Figures()
+
+        self._held: dict[str, _Held] = {}
+        self._in: dict[TaskState, dict[str, _Held]] = {s: {} for s in TaskState if TASK_TRANSITIONS[s]}
+        """An index of `_held` by state, oldest first. Only `_on_exchanged` and `_move` write either."""
+        self._batch_numbers = itertools.count(1)
+        self._seconds_by_task: dict[str, float] = {}
+        self._rates: dict[str, float] = {}
+        self._next_turn: dict[str, float] = {}
+        self._unstored_in_a_row, self._unstored_error, self._paused_until = 0, "", -math.inf
+        self._check_chords_at = -math.inf
+
+        self._exchange: commands.Exchange | None = None
+        """The one that is under way."""
+        self._exchange_at = self._fetched_at = -math.inf
+        self._more_queued = True
+        self._lapse: events.LeaseLapsed | None = None
+        self._broker_error: str | None = None
+
+        self._process: _Process | None = None
+        self._goal = Goal.SERVE
+        self._cold = self._begun = self._exited = self._slot_wanted = False
+        self._start_at = self._ask_at = -math.inf
+        """When a process may start, and when to ask to wake or to park: never, while an answer is due."""
+        self._load_seconds = 0.0
+        self._failures_in_a_row = self._killed_loads = 0
+
+    def handle(self, event: events.Event, now: float) -> list[commands.Command]:
+        self._now, self._commands, self.wake_at = now, [], math.inf
+        if not self._exited:
+            _HANDLERS[type(event)](self, event)
+            self._advance()
+        return self._commands
+
+    def tasks(self, *states: TaskState) -> list[Task]:
+        return [held.task for state in states for held in self._in[state].values()]
+
+    def snapshot(self, now: float) -> Snapshot:
+        process = self._process
+        busy_for = now - process.running.since if process and process.running else 0.0
+        return Snapshot(
+            time=now,
+            model=self.model,
+            leaving=self._goal is not Goal.SERVE,
+            pid=process.pid if process else None,
+            tasks={state: tuple(self.tasks(state)) for state in self._in},
+            batch_size=self._largest_batch(),
+            busy_for=busy_for,
+            idle_for=now - self._idle_since if self._is_idle() else None,
+            loaded_for=now - self._model_since if self.model is READY else 0.0,
+            load_seconds=self._load_seconds,
+            figures=self._figures.reading(busy_for),
+            throttled=tuple(map(throttled, self._rates)),
+            fault=self._fault(now),
+        )
+
+    def _advance(self) -> None:
+        if (process := self._process) is not None:
+            self._enforce_time_limits(process)
+            self._return_what_cannot_start(process)
+            self._throttle(process)
+            self._stage(process)
+        self._advance_model()
+        if self.model is not READY:
+            self._return(self._in[FETCHED].values(), ReturnCause.DRAINING)
+        self._check_chords()
+        self._start_exchange()
+        if self.model is STOPPED:
+            self._exit_when_released()
+
+    def _due(self, moment: float) -> bool:
+        """Whether `moment` has come. If not, a `Tick` is asked for."""
+        if self._now >= moment:
+            return True
+        if moment < self.wake_at:
+            self.wake_at = moment
+        return False
+
+    # Moves: the only places where a task or the model changes state.
+
+    def _move(self, held: _Held, state: TaskState) -> None:
+        assert state in TASK_TRANSITIONS[held.state], f"a task cannot go from {held.state} to {state}"
+        tag = held.task.tag
+        del self._in[held.state][tag]
+        held.state, held.since = state, self._now
+        if state in self._in:
+            self._in[state][tag] = held
+        else:
+            del self._held[tag]
+
+    def _enter(self, state: ModelState) -> None:
+        assert state in MODEL_TRANSITIONS[self.model], f"the model cannot go from {self.model} to {state}"
+        self.model, self._model_since = state, self._now
+        self._commands.append(commands.Publish(state))
+
+    def _return(self, tasks: Iterable[_Held], cause: ReturnCause, **how: Any) -> None:
+        for held in list(tasks):
+            held.release = Return(held.task, cause, **how)
+            self._count_return(cause)
+            self._move(held, RELEASING)
+
+    def _count_return(self, cause: ReturnCause) -> None:
+        self._figures.returns[cause] = self._figures.returns.get(cause, 0) + 1
+
+    def _end(self, endings: list[Ending]) -> None:
+        for ending in endings:
+            held = self._held[ending.task.tag]
+            # The sender of an `imap` still has the input of an item that failed.
+            is_kept = not ending.task.is_chunk or ending.reason is Reason.REFUSED
+            held.release = ending if ending.reason in DEAD_LETTER_REASONS and is_kept else None
+            if ending.reason is Reason.RAN:
+                self._figures.failures += ending.detail.failed_items
+            elif ending.reason is Reason.TIMED_OUT or ending.reason in DEAD_LETTER_REASONS:
+                self._figures.failures += ending.task.items
+            self._move(held, REPORTING)
+        if endings:
+            self._commands.append(commands.Report(endings))
+
+    # Fetching and releasing.
+
+    def _start_exchange(self) -> None:
+        if self._exchange is not None or not self._begun or not self._due(self._exchange_at):
+            return
+        wanted, wait = self._plan_fetch()
+        releasing = list(self._in[RELEASING].values())
+        if not (wanted or self._lapse or self._broker_error or self._must_release(releasing)):
+            return
+        process, is_empty_handed = self._process, not self._in[FETCHED]
+        self._exchange = commands.Exchange(
+            acks=[held.task for held in releasing if held.release is None],
+            returns=[held.release for held in releasing if isinstance(held.release, Return)],
+            dead_letters=[held.release for held in releasing if isinstance(held.release, Ending)],
+            wanted=wanted,
+            wait=wait,
+            turns={name: turns for name in self._rates if wanted and (turns := self._turns(name))},
+            takes_chunk=is_empty_handed,
+            steals=is_empty_handed and process is not None and process.running is None,
+            lapse=self._lapse,
+        )
+        self._lapse = None
+        self._commands.append(self._exchange)
+
+    def _must_release(self, releasing: list[_Held]) -> bool:
+        return bool(releasing) and (
+            any(held.release for held in releasing) or self._due(releasing[0].since + ACK_DELAY_SECONDS)
+        )
+
+    def _plan_fetch(self) -> tuple[int, float]:
+        """How many messages to fetch now, and how long to wait for the first."""
+        process, waiting = self._process, self._in[FETCHED]
+        if process is None or not self._may_stage(process) or (waiting and self._largest_batch() == 1):
+            return 0, 0.0
+        wanted = min(self._fetch_size() - len(waiting), self._capacity - len(self._held))
+        if wanted <= 0:
+            return 0, 0.0
+        if (running := process.running) is not None:
+            has_looked, running.reached_ahead = running.reached_ahead, True
+            is_worth_it = self._more_queued or self._now >= self._fetched_at + batching.POLL_SECONDS
+            return (wanted if is_worth_it and not has_looked else 0), 0.0
+        if self._more_queued:
+            return wanted, 0.0
+        moments = [*self._next_turn.values(), *(h.fetched + h.task.max_wait for h in waiting.values())]
+        return wanted, min([batching.POLL_SECONDS, *(at - self._now for at in moments if at > self._now)])
+
+    def _on_exchanged(self, event: events.Exchanged) -> None:
+        exchange, self._exchange, self._broker_error = self._exchange, None, None
+        assert exchange is not None
+        for task in exchange.acks:
+            self._move(self._held[task.tag], ACKNOWLEDGED)
+        for returned in exchange.returns:
+            self._move(self._held[returned.task.tag], RETURNED)
+        for ending in exchange.dead_letters:
+            self._move(self._held[ending.task.tag], DEAD)
+        if exchange.wanted:
+            self._fetched_at, self._more_queued = self._now, event.more_queued
+        for task in event.tasks:
+            held = self._held[task.tag] = self._in[FETCHED][task.tag] = _Held(
+                task, FETCHED, self._now, self._now
+            )
+            if task.other_code is not None:
+                self._return([held], ReturnCause.OTHER_CODE, side_queue=task.other_code)
+            elif task.refusal is not None:
+                self._end([Ending(task, Reason.REFUSED)])
+            elif task.tag in event.revoked:
+                self._end([Ending(task, Reason.REVOKED)])
+            elif task.expires <= self._now:
+                self._end([Ending(task, Reason.EXPIRED)])
+            elif task.available - self._now >= 0.001:  # It waits in Redis, where it holds up nothing.
+                self._return([held], ReturnCause.NOT_DUE, delay=task.available - self._now)
+
+    def _on_exchange_failed(self, event: events.ExchangeFailed) -> None:
+        """Another exchange follows even with nothing to release: it returns what a lost reply had fetched."""
+        assert self._exchange is not None
+        if self._exchange.lapse is not None:
+            self._on_lease_lapsed(self._exchange.lapse)
+        self._exchange, self._exchange_at = None, self._now + RETRY_SECONDS
+        self._broker_error, self._more_queued = event.error, True
+
+    def _on_lease_lapsed(self, event: events.LeaseLapsed) -> None:
+        if self._lapse is None or event.reaped:
+            self._lapse = event
+
+    def _on_handed_on(self, event: events.HandedOn) -> None:
+        gone = self._those(event.tags, FETCHED, STAGED, RUNNING, STORING)
+        self._log(WARNING, f"This worker's lease ran out. It drops {len(gone)} tasks that were handed on.")
+        self._withdraw(gone)
+        for held in gone:
+            self._count_return(ReturnCause.LEASE_LOST)
+            self._move(held, RETURNED)
+
+    def _those(self, tags: Iterable[str], *states: TaskState) -> list[_Held]:
+        return [held for tag in tags if (held := self._held.get(tag)) and held.state in states]
+
+    # Batches.
+
+    def _largest_batch(self) -> int:
+        return max((self._process.batch_sizes if self._process else self._declared_sizes).values(), default=1)
+
+    def _fetch_size(self) -> int:
+        return 1 if self._solo else batching.fetch_size(self._largest_batch(), self._figures.recent_latency)
+
+    def _is_idle(self) -> bool:
+        return not self._in[FETCHED] and not (self._process and self._process.batches)
+
+    def _may_stage(self, process: _Process) -> bool:
+        running, storing = process.running, process.storing
+        if self.model is not READY or process.staged or process.ending or process.outage:
+            return False
+        if process.allowance <= 0 or not self._due(self._paused_until):
+            return False
+        if len(storing) + bool(running) >= MOST_STORING_BATCHES or any(b.exclusive for b in storing.values()):
+            return False
+        if running is None:
+            return True
+        reach_ahead_at = batching.reach_ahead_at(running.since, self._seconds_by_task.get(running.head.name))
+        return not self._solo and not running.exclusive and self._due(reach_ahead_at)
+
+    def _stage(self, process: _Process) -> None:
+        if not self._in[FETCHED] or not self._may_stage(process):
+            return
+        tasks = self.tasks(FETCHED)
+        self._end([Ending(task, Reason.EXPIRED) for task in tasks if task.expires <= self._now])
+        tasks = sorted((task for task in tasks if task.expires > self._now), key=lambda task: task.priority)
+        if not tasks or (tasks[0].suspect_limit is not None and process.batches):
+            return
+        head = tasks[0]
+        limit = min(process.batch_sizes[head.name], head.suspect_limit or math.inf, process.allowance)
+        chosen = batching.next_batch(tasks, 1 if head.is_chunk else int(limit))
+        is_short = len(chosen) < limit and len(tasks) < self._fetch_size()
+        if is_short and not head.is_chunk and head.suspect_limit is None:
+            # A short batch is left open for as long as the model is busy anyway.
+            patience = max(head.max_wait, batching.TOP_UP_SECONDS if self._more_queued else 0.0)
+            if process.running or not self._due(self._held[head.tag].fetched + patience):
+                return
+        members = [self._held[task.tag] for task in chosen]
+        for held in members:
+            self._move(held, STAGED)
+        items = sum(task.items for task in chosen)
+        batch = process.staged = _Batch(next(self._batch_numbers), members, head, items, self._now)
+        process.allowance -= len(members)
+        self._commands.append(commands.Submit(batch.number, chosen))
+        if batch.exclusive:  # If it takes the whole worker down, it must not take these along.
+            self._return(self._in[FETCHED].values(), ReturnCause.BYSTANDER)
+        self._return_what_cannot_start(process)
+
+    def _return_what_cannot_start(self, process: _Process) -> None:
+        waiting, staged = self._in[FETCHED].values(), process.staged
+        is_held_up = waiting and (process.running or process.storing or not self._may_stage(process))
+        if is_held_up and self._due(next(iter(waiting)).fetched + batching.HOLD_SECONDS):
+            self._return(waiting, ReturnCause.BUSY)
+        if staged is not None and staged.recalled_as is None:
+            # Time spent waiting for a fuller batch, with the model idle, is not held against a batch.
+            held_since = staged.members[0].fetched if process.running else staged.since
+            if self._due(held_since + batching.HOLD_SECONDS):
+                self._recall(ReturnCause.BUSY)
+
+    def _recall(self, cause: ReturnCause) -> None:
+        if self._process and (staged := self._process.staged) and staged.recalled_as is None:
+            staged.recalled_as = cause
+            self._commands.append(commands.Recall(staged.number))
+
+    def _on_recalled(self, event: events.Recalled) -> None:
+        if self._process and (staged := self._process.staged) and staged.number == event.batch:
+            self._process.staged = None
+            self._process.allowance += len(staged.members)
+            self._return(staged.those(STAGED), staged.recalled_as or ReturnCause.BUSY)
+
+    def _on_started(self, event: protocol.Started) -> None:
+        """With a hard limit this comes before each call of the function, and the limit starts anew."""
+        process = self._process
+        assert process is not None and process.pid is not None
+        if (batch := process.staged) is not None and batch.number == event.order:
+            process.running, process.staged, batch.since = batch, None, self._now
+            members = batch.those(STAGED)
+            for held in members:
+                batch.waited += held.task.items * max(0.0, self._now - held.task.available)
+                self._move(held, RUNNING)
+            if batch.head.name in self._rates:
+                self._next_turn[batch.head.name] = self._now + batch.items / self._rates[batch.head.name]
+            self._commands.append(commands.Announce([held.task for held in members], process.pid, self._now))
+            self._terminate(batch)
+        if (batch := process.running) is not None and batch.head.hard_limit and not self._solo:
+            batch.deadline = self._now + batch.head.hard_limit
+
+    def _on_ran(self, event: protocol.Ran) -> None:
+        process = self._process
+        assert process is not None
+        if (batch := process.running) is not None and batch.number == event.order:
+            process.storing[batch.number], process.running, batch.since = batch, None, self._now
+            self._figures.add_batch(batch.items, event.seconds, batch.waited)
+            name = batch.head.name
+            self._seconds_by_task[name] = blend(self._seconds_by_task.get(name), event.seconds)
+            for held in batch.those(RUNNING):
+                self._move(held, STORING)
+
+    def _on_finished(self, event: protocol.Finished) -> None:
+        process = self._process
+        assert process is not None
+        batch = process.storing.pop(event.order)
+        self._idle_since, self._failures_in_a_row = self._now, 0
+        if event.batch_limit is not None and not self._solo:
+            process.batch_sizes[batch.head.name] = event.batch_limit
+        endings, refusal = [], None
+        for held in batch.those(STORING):
+            task, outcome = held.task, event.outcomes[held.task.tag]
+            if outcome.kind is not protocol.Kind.UNSTORED:
+                is_spent = outcome.kind is protocol.Kind.REQUEUED and task.requeues >= blame.REQUEUE_LIMIT
+                endings.append(Ending(task, Reason.REQUEUED_TOO_OFTEN if is_spent else Reason.RAN, outcome))
+                continue
+            refusal, runs = outcome.text, task.unstored + 1
+            if runs >= blame.UNSTORED_LIMIT:
+                endings.append(Ending(task, Reason.UNSTORED, outcome))
+            else:  # Alone, since one result that is refused takes those that share its round trip along.
+                history = {"unstored": runs, "limit": 1}
+                note = f"its result was refused: {refusal}"
+                self._return(
+                    [held], ReturnCause.UNSTORED, delay=blame.backoff(runs), history=history, note=note
+                )
+        self._end(endings)
+        self._unstored_in_a_row = 0 if refusal is None else self._unstored_in_a_row + 1
+        if refusal is not None:  # If every result is refused, the queue must not pour into dead letters.
+            self._unstored_error, self._paused_until = (
+                refusal,
+                self._now + blame.backoff(self._unstored_in_a_row),
+            )
+
+    # Rate limits.
+
+    def _on_rate_limits(self, event: events.RateLimits) -> None:
+        """A lifted limit stays as an infinite one, so that the calls set aside under it are fetched."""
+        self._rates = dict.fromkeys(self._rates, math.inf) | dict(event.rates)
+        self._next_turn = {
+            name: min(turn, self._now + 1 / self._rates[name]) for name, turn in self._next_turn.items()
+        }
+
+    def _turns(self, name: str) -> int:
+        """How many calls of a task with a rate limit may start now."""
+        if self._now < self._next_turn.get(name, -math.inf):
+            return 0
+        return max(1, int(min(self._rates[name] * batching.BURST_SECONDS, self._capacity)))
+
+    def _throttle(self, process: _Process) -> None:
+        for name, rate in self._rates.items():
+            if rate < math.inf:
+                turns = 0 if process.staged and process.staged.head.name == name else self._turns(name)
+                calls = [held for held in self._in[FETCHED].values() if held.task.name == name]
+                self._return(calls[turns:], ReturnCause.RATE_LIMIT, side_queue=throttled(name))
+
+    # Revokes and time limits.
+
+    def _on_revoke(self, event: events.Revoke) -> None:
+        signal, process = event.terminate_with, self._process
+        unstarted = self._those(event.tags, FETCHED, STAGED)
+        running = [] if signal is None else self._those(event.tags, RUNNING)
+        self._withdraw(unstarted + running)
+        if process is not None and signal is not None:
+            if process.staged and any(held.state is STAGED for held in unstarted):
+                process.staged.terminate_with = signal  # In case it has started by now.
+            if process.running and running:
+                process.running.terminate_with = signal
+                self._terminate(process.running)
+        endings = [Ending(held.task, Reason.REVOKED) for held in unstarted]
+        self._end(endings + [Ending(held.task, Reason.TERMINATED, signal) for held in running])
+
+    def _withdraw(self, tasks: list[_Held]) -> None:
+        """Keep the model process from starting these, and from storing anything for them."""
+        if submitted := [held.task for held in tasks if held.state is not FETCHED]:
+            self._commands.append(commands.Drop(submitted))
+        if any(held.state is STAGED for held in tasks):
+            self._recall(ReturnCause.BYSTANDER)
+
+    def _terminate(self, batch: _Batch) -> None:
+        if batch.terminate_with is not None and not self._solo:
+            batch.kill_at = min(batch.kill_at, self._now + TERMINATE_GRACE_SECONDS)
+            if batch.items == 1:
+                self._commands.append(commands.SignalProcess(batch.terminate_with))
+
+    def _enforce_time_limits(self, process: _Process) -> None:
+        running = process.running
+        if running and not process.killed and self._due(min(running.deadline, running.kill_at)):
+            if self._now >= running.deadline and process.ending is None:
+                process.ending, process.overdue = Cause.TIME_LIMIT, running
+            self._kill(process)
+
+    # After the result.
+
+    def _on_reported(self, event: events.Reported) -> None:
+        for held in self._those(event.tags, REPORTING):
+            task = held.task
+            if task.tag in event.unstored:
+                held.release = held.release or Ending(task, Reason.UNSTORED)
+            if task.tag in event.requeued and held.release is None and task.requeues < blame.REQUEUE_LIMIT:
+                delay = blame.requeue_delay(task.requeues + 1)
+                self._return(
+                    [held], ReturnCause.REQUEUED, delay=delay, history={"requeues": task.requeues + 1}
+                )
+            else:
+                self._move(held, CHORD_WAIT if task.in_chord else RELEASING)
+
+    def _check_chords(self) -> None:
+        if self._in[CHORD_WAIT] and self._due(self._check_chords_at):
+            self._check_chords_at = math.inf
+            self._commands.append(commands.CheckChords(self.tasks(CHORD_WAIT)))
+
+    def _on_chords_checked(self, event: events.ChordsChecked) -> None:
+        """Hold a chord's part until nobody has an unfinished claim to send the chord's body.
+
+        Celery's claim outlasts a lease. If its maker dies, the redelivered part finds the claim and does
+        nothing, and acknowledging it then would lose the chord. Once the claim lapses, the part runs again.
+        """
+        self._check_chords_at = -math.inf
+        for held in self._those(event.states, CHORD_WAIT):
+            chord = event.states[held.task.tag]
+            if chord is ChordState.CLAIMED:
+                held.saw_claim, self._check_chords_at = True, self._now + CHORD_POLL_SECONDS
+            elif chord is ChordState.UNCLAIMED and held.saw_claim:
+                self._return([held], ReturnCause.BYSTANDER)
+            else:
+                self._move(held, RELEASING)
+
+    def _fault(self, now: float) -> str | None:
+        """Why no work is getting done, if that is no fault of the work."""
+        process = self._process
+        if process and process.outage:
+            return outage_fault(process.outage)
+        if self._broker_error is not None:
+            return f"It cannot use its queues ({self._broker_error}). Mend the broker."
+        if now < self._paused_until:
+            return f"The result backend refuses its results ({self._unstored_error}). Mend the backend."
+        if now - self._storing_since() >= STALL_SECONDS:
+            return (
+                f"A result has waited {STALL_SECONDS:.0f} s to be stored. "
+                "Look for a handler, a signal receiver or a result backend that hangs."
+            )
+        return None
+
+    def _storing_since(self) -> float:
+        oldest = (next(iter(self._in[state].values()), None) for state in (STORING, REPORTING))
+        batches = self._process.storing.values() if self._process else ()
+        return min([math.inf, *(each.since for each in (*oldest, *batches) if each)])
+
+    # The model.
+
+    def _advance_model(self) -> None:
+        """Each step may lead straight on to a later one."""
+        settings, process, since = self._settings, self._process, self._model_since
+        if self.model is LOADING and self._due(since + settings.load_timeout):
+            message = f"Model {settings.name!r} did not load within {settings.load_timeout:g} s."
+            self._fail(LoadError(f"{message} If its hook is slow and not stuck, raise `load_timeout`."))
+        if self.model is READY and process is not None:
+            if process.allowance <= 0 and process.staged is None:
+                self._leave(Goal.SERVE)
+            elif self._parkable:
+                self._consider_parking()
+        if self.model is DRAINING and process is not None:
+            give_up_at = min(process.outage_since + EXIT_SECONDS, self._storing_since() + STALL_SECONDS)
+            if not process.batches:
+                self._enter(STOPPING)
+                self._commands.append(commands.StopProcess(kill=False))
+            elif self._goal is Goal.EXIT and self._due(max(give_up_at, since + EXIT_SECONDS)):
+                self._log(WARNING, "Results cannot be stored, so their tasks are handed back to run again.")
+                self._kill(process)
+        if self.model is STOPPING and process and self._due(self._model_since + EXIT_SECONDS):
+            self._kill(process)
+        if self.model in (PARKED, BOOKED, VACATING) and self._goal is Goal.EXIT:
+            self._enter(STOPPED)
+        elif self.model is BOOKED and self._goal is Goal.PARK:
+            self._enter(VACATING)
+            self._commands.append(commands.ReleaseSlot())
+        elif self.model is BOOKED and self._begun and self._due(self._start_at):
+            most_tasks = None if self._solo else settings.max_tasks
+            self._process = _Process(dict(self._declared_sizes), most_tasks or math.inf)
+            self._enter(LOADING)
+            self._due(self._now + settings.load_timeout)
+            self._commands.append(commands.StartProcess())
+        elif self.model is PARKED and self._due(self._ask_at):
+            self._ask_at = math.inf
+            self._commands.append(commands.RequestSlot())
+
+    def _consider_parking(self) -> None:
+        parks_at = self._idle_since + idle_limit(self._settings.idle_timeout, self._load_seconds)
+        if (self._slot_wanted or (self._is_idle() and self._due(parks_at))) and self._due(self._ask_at):
+            self._ask_at = math.inf
+            self._commands.append(commands.StepDown())
+
+    def _leave(self, goal: Goal, *, at_once: bool = False) -> None:
+        """End the model process once it has finished what it has started, or `at_once`."""
+        self._goal = max(self._goal, goal)
+        if (process := self._process) is None:
+            return
+        process.expected_to_exit = process.expected_to_exit or self.model is not STOPPING
+        if at_once or self.model is LOADING:
+            self._kill(process)
+        elif self.model is READY:
+            self._enter(DRAINING)
+            self._recall(ReturnCause.DRAINING)
+
+    def _kill(self, process: _Process) -> None:
+        if self.model is not STOPPING:
+            self._enter(STOPPING)
+        if not process.killed and process.pid is not None:
+            self._commands.append(commands.StopProcess(kill=True))
+        process.killed, process.ending = True, process.ending or Cause.ORDERED
+
+    def _fail(self, error: GpuWorkersError) -> None:
+        self._on_shutdown(events.Shutdown(at_once=True, error=error))
+
+    def _on_shutdown(self, event: events.Shutdown) -> None:
+        self.error, self._cold = self.error or event.error, self._cold or event.at_once
+        self._leave(Goal.EXIT, at_once=event.at_once)
+
+    def _exit_when_released(self) -> None:
+        is_released = not self._held and self._exchange is None
+        if is_released or self._broker_error is not None or self._due(self._model_since + EXIT_SECONDS):
+            self._exited = True
+            self._commands.append(commands.Exit())
+
+    def _on_begin(self, event: events.Begin) -> None:
+        if not self._begun and not event.has_slot and self.model is BOOKED:
+            self._enter(PARKED)
+        self._begun = True
+
+    def _on_restart(self, _: events.Restart) -> None:
+        if self.model is READY:
+            self._leave(Goal.SERVE)
+
+    def _on_slot_answered(self, event: events.SlotAnswered) -> None:
+        self._ask_at = self._now + event.retry_in
+        if event.granted and self.model is PARKED:
+            self._goal = Goal.SERVE
+            self._enter(BOOKED)
+
+    def _on_slot_wanted(self, _: events.SlotWanted) -> None:
+        self._slot_wanted = self.model is READY and self._now - self._model_since >= MIN_STAY_SECONDS
+
+    def _on_step_down_answered(self, event: events.StepDownAnswered) -> None:
+        why, self._slot_wanted = "another model needs the room" if self._slot_wanted else "it is idle", False
+        self._ask_at = self._now + (0.0 if event.allowed else MIN_STAY_SECONDS)
+        if event.allowed:
+            self._log(INFO, f"Parking {self._settings.name}, since {why}.")
+            self._leave(Goal.PARK)
+
+    def _on_slot_released(self, _: events.SlotReleased) -> None:
+        if self.model is VACATING:
+            self._enter(PARKED)
+
+    def _on_slot_lost(self, _: events.SlotLost) -> None:
+        message = "This worker's place was given away while it was paused or cut off"
+        if self._solo:
+            self._fail(NoRoomError(f"{message}. Start it again when there is room."))
+        elif self.model not in (PARKED, VACATING, STOPPED):
+            if not (self._process and self._process.killed):
+                self._log(WARNING, f"{message}. It ends its model process.")
+            self._leave(Goal.PARK, at_once=True)
+
+    def _on_process_started(self, event: events.ProcessStarted) -> None:
+        assert self._process is not None
+        self._process.pid = event.pid
+        if self._process.killed:
+            self._commands.append(commands.StopProcess(kill=True))
+
+    def _on_loaded(self, _: protocol.Loaded) -> None:
+        if self.model is LOADING and self._process is not None:
+            self._load_seconds, self._killed_loads = self._now - self._model_since, 0
+            self._process.loaded_at = self._idle_since = self._now
+            self._more_queued, self._slot_wanted = True, False
+            self._figures.loads += 1
+            self._enter(READY)
+
+    def _on_load_failed(self, event: protocol.LoadFailed) -> None:
+        self._fail((ConfigError if event.exit_code == ConfigError.exit_code else LoadError)(event.message))
+
+    def _on_broken(self, event: protocol.Broken) -> None:
+        assert self._process is not None
+        self._log(ERROR, f"The CUDA context of {self._settings.name} is broken, after {event.reason}")
+        self._process.ending = self._process.ending or Cause.BROKEN_CONTEXT
+
+    def _on_outage(self, event: protocol.Outage) -> None:
+        assert self._process is not None
+        self._process.outage = event.error
+        self._process.outage_since = min(self._process.outage_since, self._now) if event.error else math.inf
+
+    def _on_process_exited(self, event: events.ProcessExited) -> None:
+        process, self._process, name = self._process, None, self._settings.name
+        assert process is not None
+        was_revoked = process.running is not None and process.running.terminate_with is not None
+        cause = (
+            Cause.ORDERED if self._cold else process.ending or (Cause.ORDERED if was_revoked else Cause.CRASH)
+        )
+        self._judge(process, cause, event)
+        if self.model is LOADING:
+            self._killed_loads += 1
+            if not event.killed or self._killed_loads >= blame.CRASH_LIMIT:
+                advice = "Check the host's free memory." if event.killed else "Its last output is above."
+                self._fail(LoadError(f"The process of model {name!r} {event.how} while loading. {advice}"))
+        if self._solo and self._goal is not Goal.EXIT:
+            message = f"Model {name!r} {event.how}, and under --pool=solo only a restart mends that."
+            self._fail(GpuWorkersError(message))
+        if self.error is None and (process.batches or not process.expected_to_exit) and not self._cold:
+            if cause is Cause.CRASH:
+                self._log(ERROR, f"The process of model {name} {event.how}. Replacing it.")
+            is_stable = process.loaded_at is not None and self._now - process.loaded_at > STABLE_SECONDS
+            self._failures_in_a_row = 1 if is_stable else self._failures_in_a_row + 1
+            self._start_at = self._now + blame.restart_delay(self._failures_in_a_row)
+            self._figures.restarts += 1
+        if self.model is not STOPPING:
+            self._enter(STOPPING)
+        self._enter(BOOKED)
+
+    def _judge(self, process: _Process, cause: Cause, exited: events.ProcessExited) -> None:
+        """Deal with all that a process held when it ended, and above all with what may have ended it."""
+        if cause is Cause.CRASH:
+            # Behind a running batch, a staged one can do harm only through its `prepare` step.
+            is_harmless = process.running and process.staged and not process.staged.head.prepares
+            implicated = process.batches[:-1] if is_harmless else process.batches
+        else:
+            culprit = {Cause.TIME_LIMIT: process.overdue, Cause.BROKEN_CONTEXT: process.running}.get(cause)
+            implicated = [culprit] if culprit and culprit is process.running else []
+        items = sum(batch.items for batch in implicated)
+        how = {Cause.TIME_LIMIT: "passed its time limit", Cause.BROKEN_CONTEXT: "broke its CUDA context"}
+        company = "while this ran alone" if items == 1 else f"with {items} items in it"
+        note = f"the model process {how.get(cause, exited.how)} {company}"
+        for batch in process.batches:
+            for held in batch.those(STAGED, RUNNING, STORING):
+                task, history = held.task, {"limit": (items + 1) // 2}
+                verdict = blame.judge(cause, items, task.crashes) if batch in implicated else Verdict.RETURN
+                if verdict is Verdict.RETURN:
+                    self._return([held], ReturnCause.BYSTANDER)
+                elif verdict is Verdict.FAIL:
+                    reason = Reason.TIMED_OUT if cause is Cause.TIME_LIMIT else Reason.CRASHED
+                    self._end([Ending(task, reason, exited)])
+                else:
+                    history |= {"crashes": task.crashes + 1} if verdict is Verdict.STRIKE else {}
+                    self._return([held], ReturnCause.SUSPECT, history=history, note=note)
+
+    def _log(self, level: int, text: str) -> None:
+        self._commands.append(commands.Log(level, text))
+
+
+_HANDLERS: Mapping[type, Any] = {
+    events.Begin: WorkerState._on_begin,
+    events.Tick: lambda state, event: None,
+    events.Exchanged: WorkerState._on_exchanged,
+    events.ExchangeFailed: WorkerState._on_exchange_failed,
+    events.Reported: WorkerState._on_reported,
+    events.ChordsChecked: WorkerState._on_chords_checked,
+    events.Revoke: WorkerState._on_revoke,
+    events.RateLimits: WorkerState._on_rate_limits,
+    events.Recalled: WorkerState._on_recalled,
+    events.LeaseLapsed: WorkerState._on_lease_lapsed,
+    events.HandedOn: WorkerState._on_handed_on,
+    events.SlotAnswered: WorkerState._on_slot_answered,
+    events.StepDownAnswered: WorkerState._on_step_down_answered,
+    events.SlotReleased: WorkerState._on_slot_released,
+    events.SlotWanted: WorkerState._on_slot_wanted,
+    events.SlotLost: WorkerState._on_slot_lost,
+    events.ProcessStarted: WorkerState._on_process_started,
+    events.ProcessExited: WorkerState._on_process_exited,
+    events.Restart: WorkerState._on_restart,
+    events.Shutdown: WorkerState._on_shutdown,
+    protocol.Loaded: WorkerState._on_loaded,
+    protocol.LoadFailed: WorkerState._on_load_failed,
+    protocol.Started: WorkerState._on_started,
+    protocol.Ran: WorkerState._on_ran,
+    protocol.Finished: WorkerState._on_finished,
+    protocol.Broken: WorkerState._on_broken,
+    protocol.Outage: WorkerState._on_outage,
+}

@@ -1,0 +1,102 @@
+"""A fetched message as the state machine sees it, and the ways in which it leaves the worker."""
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Task:
+    """One delivery of one message. Times are by this host's monotonic clock."""
+
+    tag: str
+    """Names this delivery. The same message has another tag each time that it is fetched."""
+    name: str = ""
+    key: Hashable = None
+    """Equal for calls that may share a batch."""
+    priority: int = 0
+    items: int = 1
+    is_chunk: bool = False
+    """It is a message of `imap`, and so a whole batch by itself."""
+    in_chord: bool = False
+    prepares: bool = False
+    """Its `prepare` step runs user's code while it is still staged."""
+    max_wait: float = 0.0
+    hard_limit: float | None = None
+    soft_limit: float | None = None
+    available: float = 0.0
+    """When it was sent, or when its countdown ends."""
+    expires: float = math.inf
+    suspect_limit: int | None = None
+    """Set after it was in a process that died: it runs with no more items than this, and nothing beside."""
+    crashes: int = 0
+    unstored: int = 0
+    requeues: int = 0
+    refusal: Exception | None = None
+    """Why no worker should run it."""
+    other_code: str | None = None
+    """The side queue of a worker whose code can run it, when this one's cannot."""
+    delivery: Any = None
+    """The message and Celery's request. The state machine passes it on and never looks inside."""
+
+
+class Reason(StrEnum):
+    """Why a task has ended."""
+
+    RAN = auto()
+    REVOKED = auto()
+    TERMINATED = auto()
+    EXPIRED = auto()
+    TIMED_OUT = auto()
+    CRASHED = auto()
+    REFUSED = auto()
+    UNSTORED = auto()
+    REQUEUED_TOO_OFTEN = auto()
+
+
+DEAD_LETTER_REASONS = frozenset({Reason.CRASHED, Reason.REFUSED, Reason.UNSTORED, Reason.REQUEUED_TOO_OFTEN})
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    task: Task
+    reason: Reason
+    detail: Any = None
+    """The model process's `Outcome`, its `ProcessExited`, or the signal that a revoke asked for."""
+
+
+class ReturnCause(StrEnum):
+    """Why a task goes back to a queue."""
+
+    BUSY = auto()
+    """It could not start soon here, and another worker may be idle."""
+    DRAINING = auto()
+    NOT_DUE = auto()
+    RATE_LIMIT = auto()
+    OTHER_CODE = auto()
+    BYSTANDER = auto()
+    """It was held up by another task's crash, time limit or revoke."""
+    SUSPECT = auto()
+    UNSTORED = auto()
+    REQUEUED = auto()
+    LEASE_LOST = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Return:
+    task: Task
+    cause: ReturnCause
+    delay: float = 0.0
+    side_queue: str | None = None
+    """The label of the side queue that it goes to. Otherwise it goes to the front of its own queue."""
+    history: Mapping[str, int] = field(default_factory=dict)
+    """The counts that the message carries from now on."""
+    note: str | None = None
+    """What happened, for a dead letter that it may become."""
+
+
+def throttled(task_name: str) -> str:
+    """The label of the side queue where a task's calls wait for their turn under its rate limit."""
+    return f"throttled:{task_name}"
