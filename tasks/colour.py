@@ -6,9 +6,7 @@ import io
 from contextlib import suppress
 
 import numpy as np
-from PIL import Image, ImageCms
-
-_WHITE_16_BIT = 65535
+from PIL import ExifTags, Image, ImageCms
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
@@ -33,13 +31,21 @@ def _from_deep_grey(image: Image.Image) -> Image.Image:
     values = np.nan_to_num(stored.astype(np.float32), copy=False, posinf=0, neginf=0)
     # Floats and 32-bit integers declare no range, so the usual one is widened to hold their values.
     black = min(float(values.min()), 0)
-    white = max(float(values.max()), 1 if image.mode == "F" else _WHITE_16_BIT)
+    white = max(float(values.max()), _usual_white(image))
     values -= black
     values *= 255 / (white - black)
     grey = np.rint(values, out=values).astype(np.uint8)
     if "transparency" in image.info:
         grey[stored == image.info["transparency"]] = 255
     return Image.fromarray(grey)
+
+
+def _usual_white(image: Image.Image) -> int:
+    if image.mode == "F":
+        return 1
+    # Pillow scales every format to 16 bits but TIFF.
+    bits: int = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
+    return (1 << min(bits, 16)) - 1
 
 
 def _from_ink(image: Image.Image) -> Image.Image:

@@ -11,10 +11,14 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 import pillow_heif
+import pillow_jxl  # noqa: F401 - registers itself with Pillow
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from . import raw, tiff
 from .colour import to_rgb
+from .cut_off import is_cut_off, load_remains, open_remains
+from .raw import RawPhoto, UnsupportedImage
 from .sources import MediaError, confine, display_name, unreadable
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | NDArray[Any]
@@ -28,19 +32,21 @@ MAX_SIDE_PIXELS = 250_000
 
 # Content decides the format, never the name. Pillow knows more, but some of those start other programs.
 _SUFFIXES_BY_FORMAT = {
-    "JPEG": ".jpg .jpeg .jpe .jfif .mpo",
+    "JPEG": ".jpg .jpeg .jpe .jfif .mpo .insp",
     "PNG": ".png",
     "WEBP": ".webp",
     "AVIF": ".avif",
     "HEIF": ".heic .heif .hif",
+    "JXL": ".jxl",
     "TIFF": ".tif .tiff",
     "GIF": ".gif",
     "BMP": ".bmp",
     "JPEG2000": ".jp2",
     "PPM": ".pbm .pgm .ppm",
 }
-IMAGE_SUFFIXES = frozenset(" ".join(_SUFFIXES_BY_FORMAT.values()).split())
+IMAGE_SUFFIXES = frozenset(" ".join([*_SUFFIXES_BY_FORMAT.values(), raw.SUFFIXES]).split())
 """In lower case, with the dot."""
+SIGNATURE_BYTES = 16
 
 _TURNS_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -68,6 +74,8 @@ class Picture:
     image: Image.Image
     width: int
     height: int
+    warning: str | None = None
+    """What is missing from it, if its file was cut off."""
 
     @property
     def pixels(self) -> NDArray[np.uint8]:
@@ -84,30 +92,47 @@ def read_image(
     """Read a path, encoded bytes or an array, or raise `MediaError`. Of several pictures, the first is read.
 
     `at_least` maps the upright full size to the size that the caller needs. A JPEG is then decoded at a half,
-    a quarter or an eighth of its size where that is still enough, which is several times faster.
+    a quarter or an eighth of its size where that is still enough, and a RAW file at half, which is
+    several times faster.
     """
     if isinstance(source, np.ndarray):
         image = to_rgb(_from_array(source))
         return Picture(image, *image.size)
-    with open_image(source, roots=roots) as (image, _):
-        return decode(image, at_least)
+    with open_image(source, roots=roots) as (opened, file):
+        return decode(opened, file, at_least)
+
+
+def has_image_signature(head: bytes) -> bool:
+    """Whether a file's first `SIGNATURE_BYTES` are those of a format that is read here."""
+    tests = (Image.OPEN[name][1] for name in _FORMATS)
+    return any(accepts and accepts(head) for accepts in tests) or raw.has_signature(head)
 
 
 @contextmanager
 def open_image(
     source: Source, *, roots: Iterable[str | os.PathLike[str]] = ()
-) -> Iterator[tuple[Image.Image, IO[bytes]]]:
-    """Yield an image with only its header read, and its file. Faults in the block become `MediaError`."""
+) -> Iterator[tuple[Image.Image | RawPhoto, IO[bytes]]]:
+    """Yield an image that is ready to decode, and its file. Faults in the block become `MediaError`."""
     name, file = _open_file(source, roots)
     with file:
-        if not file.read(1):
+        if not (head := file.read(SIGNATURE_BYTES)):
             raise MediaError(f"{name}: the file is empty. Copy or export it again.")
         try:
-            image = Image.open(file, formats=_FORMATS)
+            image: Image.Image | RawPhoto
+            if raw.has_signature(head):
+                image = RawPhoto(file)
+            elif tiff.has_signature(head):
+                layout = tiff.read_layout(file)
+                _check_size(name, *layout.size)
+                image = tiff.open_tiff(file, layout)
+            else:
+                image = Image.open(file, formats=_FORMATS)
             _check_size(name, *image.size)
             yield image, file
         except (MediaError, MemoryError):
             raise
+        except UnsupportedImage as error:
+            raise MediaError(f"{name}: {error}") from None
         except (Image.DecompressionBombError, Image.DecompressionBombWarning):
             raise _too_large(name, "the image") from None
         except UnidentifiedImageError:
@@ -115,36 +140,65 @@ def open_image(
                 f"{name}: not an image, or its header is damaged. Convert it to one of {', '.join(_FORMATS)}."
             ) from None
         except Exception as error:  # Decoders report bad data with a dozen unrelated exception types.
+            cause = str(error).strip().partition(". ")[0]  # The rest is advice for the decoder's developers.
             raise MediaError(
-                f"{name}: the image is cut off or damaged ({str(error).strip()}). Copy or export it again."
+                f"{name}: the image is cut off or damaged ({cause}). Copy or export it again."
             ) from error
 
 
-def decode(image: Image.Image, at_least: Callable[[int, int], Size] | None = None) -> Picture:
+def decode(
+    image: Image.Image | RawPhoto, file: IO[bytes], at_least: Callable[[int, int], Size] | None = None
+) -> Picture:
     """Decode what `open_image` yielded, inside its block."""
-    is_jpeg = image.format in ("JPEG", "MPO")
-    if not is_jpeg:
-        image.load()  # A TIFF turns itself upright as it loads, and drops its orientation tag.
-    turned = orientation(image)
-    sideways = turned in _SIDEWAYS_ORIENTATIONS
-    width, height = image.size[::-1] if sideways else image.size
-    if is_jpeg and at_least is not None:
-        needed = at_least(width, height)
-        image.draft(None, needed[::-1] if sideways else needed)
-    image.load()
-    image = to_rgb(image)
-    if turned in _TURNS_BY_ORIENTATION:
-        image = image.transpose(_TURNS_BY_ORIENTATION[turned])
-    return Picture(image, width, height)
+    if isinstance(image, RawPhoto):
+        developed, size = image.develop(at_least(*image.size) if at_least else None)
+        return Picture(to_rgb(developed), *size)
+
+    remains = open_remains(file) if is_cut_off(file) else None
+    if remains is not None:
+        image = remains
+    elif (image.format, image.mode) == ("JXL", "LA"):
+        image = _jxl_grey_with_alpha(image)
+    _forget_xmp(image)
+    full_size = None
+    if image.format in ("JPEG", "MPO") and at_least is not None:
+        full_size = _turned(image.size, orientation(image))
+        image.draft(None, _turned(at_least(*full_size), orientation(image)))
+    warning = None if remains is None else load_remains(remains, file)
+    image.load()  # A TIFF turns itself upright as it loads, and drops its orientation tag.
+    turn = _TURNS_BY_ORIENTATION.get(orientation(image))
+    upright = to_rgb(image) if turn is None else to_rgb(image).transpose(turn)
+    return Picture(upright, *(full_size or upright.size), warning)
 
 
 def orientation(image: Image.Image) -> int:
-    """The EXIF orientation, from 1 (upright) to 8."""
+    """The EXIF orientation that is still to be applied, from 1 (upright) to 8."""
+    if image.format == "JXL" and not getattr(image, "jpeg", False):
+        return 1  # JPEG XL's own header rules, and the decoder has followed it. A repacked JPEG is a JPEG.
+    _forget_xmp(image)
     try:
         value = image.getexif().get(ExifTags.Base.Orientation)
     except Exception:  # A viewer shows a photo whose metadata is damaged, and so do we.
         return 1
     return int(value) if value in _TURNS_BY_ORIENTATION else 1
+
+
+def _jxl_grey_with_alpha(image: Image.Image) -> Image.Image:
+    """The plug-in hands Pillow 16-bit samples of this kind as if they had 8 bits."""
+    samples = getattr(image, "_data", b"")
+    if len(samples) != 4 * image.width * image.height:
+        return image
+    return _from_samples(np.frombuffer(samples, np.uint16).reshape(image.height, image.width, 2))
+
+
+def _forget_xmp(image: Image.Image) -> None:
+    """Pillow would follow XMP's orientation, which editors leave behind and browsers ignore."""
+    if any([image.info.pop(key, None) for key in ("xmp", "XML:com.adobe.xmp")]):  # noqa: C419 - pops both
+        image._exif = None  # It may have been merged into the tags that Pillow keeps.
+
+
+def _turned(size: Size, orientation: int) -> Size:
+    return size[::-1] if orientation in _SIDEWAYS_ORIENTATIONS else size
 
 
 def _open_file(source: object, roots: Iterable[str | os.PathLike[str]]) -> tuple[str, IO[bytes]]:
@@ -168,9 +222,11 @@ def _from_array(array: NDArray[Any]) -> Image.Image:
     if array.dtype.kind != "u" or array.dtype.itemsize > 2:
         raise MediaError(f"{name}: the range of its values is unknown. Send uint8 (0 to 255) or uint16.")
     _check_size(name, array.shape[1], array.shape[0])
-    if array.dtype.itemsize == 2:
-        array = (array >> 8).astype(np.uint8)
-    return Image.fromarray(array)
+    return _from_samples(array)
+
+
+def _from_samples(array: NDArray[Any]) -> Image.Image:
+    return Image.fromarray((array >> 8).astype(np.uint8) if array.dtype.itemsize == 2 else array)
 
 
 def _check_size(name: str, width: int, height: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,12 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from ..cut_off import END_OF_JPEG
 from ..images import Picture, Size, Source, decode, open_image, orientation, read_image
 from ..sources import MediaError, display_name
 from .geometry import Framing, Geometry
 
-_END_OF_JPEG = b"\xff\xd9"
 _GPU_JPEG_LIMIT_BYTES = 16 * 2**20
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,11 +60,13 @@ class Reader:
     def read(self, source: Source) -> Prepared:
         if isinstance(source, np.ndarray):
             return self._framed(read_image(source))
+        name = display_name(source) if isinstance(source, str | os.PathLike) else None
         with open_image(source, roots=self.roots) as (image, file):
-            if jpeg := self._jpeg_for_gpu(image, file):
-                name = display_name(source) if isinstance(source, str | os.PathLike) else None
+            if isinstance(image, Image.Image) and (jpeg := self._jpeg_for_gpu(image, file)):
                 return Prepared(image.size, jpeg, self.geometry.frame(*image.size), name)
-            picture = decode(image, self._enough if self.reduced_decode else None)
+            picture = decode(image, file, self._enough if self.reduced_decode else None)
+        if picture.warning:
+            logger.warning("%s: %s", name or "An image", picture.warning, extra={"action": "partly_read"})
         return self._framed(picture)
 
     def _enough(self, width: int, height: int) -> Size:
@@ -87,5 +92,5 @@ class Reader:
             return None
         file.seek(0)
         data = file.read(_GPU_JPEG_LIMIT_BYTES)
-        # A cut-off file is left to Pillow, which is sure to report it.
-        return data if data.endswith(_END_OF_JPEG) else None
+        # A cut-off file is left to Pillow, which finds out how much is missing.
+        return data if data.endswith(END_OF_JPEG) else None

@@ -47,9 +47,11 @@ def test_a_thread_of_an_image_is_cropped_without_first_being_enlarged(shape):
     assert (prepared.content == 7).all()
 
 
-def test_a_cut_off_jpeg_is_not_left_for_the_gpu_to_pass_over():
+def test_a_cut_off_jpeg_is_not_left_for_the_gpu_to_pass_over(caplog):
     reader = Reader(indexer.GEOMETRY, gpu_resize=True, gpu_decodes=lambda size: True)
     jpeg = encoded(photo("coffee.png"))
     assert reader.read(jpeg).content == jpeg
+    assert isinstance(reader.read(jpeg[:-2000]).content, np.ndarray)
+    assert "% of the picture is missing" in caplog.text
     with pytest.raises(MediaError, match="cut off"):
-        reader.read(jpeg[:-2000])
+        reader.read(jpeg[: len(jpeg) // 2])
