@@ -1,23 +1,30 @@
-"""Peak memory against a video's length, and search time in a large index: `python -m benchmarks.media`.
+"""A library at scale: rescans, searches, and memory against a video's length. `python -m benchmarks.media`.
 
-Decoding, workers, Redis and the index are real. The models are the tests' stand-ins, to keep it short.
+Files, decoding, workers, Redis and the index are real. The models are the tests' stand-ins, to keep it short.
 """
 
 import argparse
 import contextlib
 import io
+import itertools
+import multiprocessing
+import os
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import av
 import numpy as np
 import psutil
 
-from gpuworkers.tasks.media.nearest import Nearest
-from gpuworkers.tasks.media.store import Entry, Store, Version
+from gpuworkers.tasks import Index
+from gpuworkers.tasks.media.database import Database
+from gpuworkers.tasks.media.planning import Recipe
+from gpuworkers.tasks.media.searching import Searcher
+from gpuworkers.tasks.media.store import Addition, Entry, FileState, Store
 from tests.media.clips import write_clip
 from tests.media.pools import StandInPool
 from tests.support.site import Site
@@ -26,8 +33,12 @@ MiB = 2**20
 FRAME_RATE = 10
 LOOP_SECONDS = 10
 DIMENSIONS = 384
-VECTORS_A_FILE = 10_000
-SEARCHES = 20
+VECTORS_A_FILE = 1000
+FILES_A_FOLDER = 200
+ROUNDS = 5
+SEARCHES = 9
+
+Clock = Callable[[], float]
 
 
 def write_video(path: Path, minutes: int) -> None:
@@ -99,38 +110,123 @@ def report_memory(folder: Path) -> None:
         print(f"| {name} | {sizes} | {long[name] / short[name]:.2f} |", flush=True)
 
 
-def report_search(folder: Path, count: int) -> None:
-    """From the query's vector to the ten best hits. Each query is a stored vector, and must find itself."""
-    random = np.random.default_rng(0)
-    with contextlib.closing(Store(folder / "large.index", create=True)) as store:
-        for first in range(0, count, VECTORS_A_FILE):
-            vectors = random.standard_normal((min(VECTORS_A_FILE, count - first), DIMENSIONS), np.float32)
-            vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-            entries = (Entry(second, None, None, vector) for second, vector in enumerate(vectors))
-            store.add(Version(b"/%d.mp4" % first, 0, 0, "{}"), 0, None, "random", entries)
+def timed(clock: Clock, action: Callable[[], object]) -> float:
+    started = clock()
+    action()
+    return clock() - started
 
-        nearest, seconds = Nearest(store), []
-        for second, query in enumerate(vectors[: 1 + SEARCHES]):
-            started = time.perf_counter()
-            best, *_ = nearest.search(query, top=10)
-            seconds.append(time.perf_counter() - started)
-            if (best.source, best.time) != (f"/{first}.mp4", second):
+
+def write_library(root: Path, index: Path, count: int) -> None:
+    """Empty files, since a rescan opens none, and an index that has them all."""
+    with contextlib.closing(Database(index, create=True)) as database:
+        store, recipe = Store(database), Recipe()
+        database.rows("PRAGMA synchronous = OFF")
+        for number in range(count):
+            path = root / f"album {number // FILES_A_FOLDER}" / f"IMG_{number:06}.JPG"
+            if number % FILES_A_FOLDER == 0:
+                path.parent.mkdir(parents=True)
+            path.touch()
+            state = FileState(os.fsencode(path), 0, path.stat().st_mtime_ns)
+            store.add(state, recipe.for_photos, Addition(0, None, "none", [], digest=number.to_bytes(32)))
+
+
+def bare_walk(root: Path) -> None:
+    for folder, _, names in os.walk(root):
+        for name in names:
+            os.stat(f"{folder}/{name}")  # noqa: PTH116 - pathlib would slow the baseline
+
+
+def report_rescan(folder: Path, count: int, clock: Clock) -> None:
+    """From opening the index to the report, in turns with the bare walk."""
+    root, index = folder / "library", folder / "library.index"
+    write_library(root, index, count)
+
+    def rescan() -> None:
+        with Index(index) as opened:
+            if (report := opened.update(root)).unchanged != count:
+                raise SystemExit(f"The rescan did not find every file unchanged: {report}")
+
+    rounds = [(timed(clock, lambda: bare_walk(root)), timed(clock, rescan)) for _ in range(ROUNDS)]
+    walk, ours = map(statistics.median, zip(*rounds, strict=True))
+    print("| Unchanged files | `os.walk` with `stat` | Rescan | Ratio |\n|---|---|---|---|")
+    print(f"| {count:,} | {walk:.2f} s | {ours:.2f} s | {ours / walk:.1f} |\n", flush=True)
+
+
+def add_vectors(index: Path, first: int, stop: int) -> None:
+    """Videos of random frames. Every tenth entry is a dog."""
+    random = np.random.default_rng(first)
+    with contextlib.closing(Database(index, create=True)) as database:
+        database.rows("PRAGMA synchronous = OFF")
+        for number in range(first, stop, VECTORS_A_FILE):
+            vectors = random.random((min(VECTORS_A_FILE, stop - number), DIMENSIONS), np.float32) - 0.5
+            vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+            entries = (
+                Entry(at, None, None, vector) if at % 10 else Entry(at, "dog", (0, 0, 1, 1), vector, 0.95)
+                for at, vector in enumerate(vectors)
+            )
+            Store(database).add(
+                FileState(b"/%d.mp4" % number, 0, 0), "{}", Addition(0, None, "none", entries)
+            )
+
+
+def search_costs(index: Path, clock: Clock) -> dict[str, float]:
+    """From a query's vector to the ten best. It runs in a process of its own, whose peak memory counts."""
+    before = psutil.Process().memory_info().rss
+    with contextlib.closing(Database(index, create=False)) as database:
+        searcher = Searcher(database)
+        [(stored,)] = database.rows("SELECT vector FROM entries WHERE id = 6")
+        query = np.frombuffer(stored, np.float32)
+
+        def like(moments: bool) -> None:
+            best, *_ = searcher.search(query, 10, moments=moments)
+            if (best.source, best.time) != ("/0.mp4", 5):
                 raise SystemExit(f"A stored vector did not find itself: {best}")
 
-    loading, *loaded = seconds
-    print(f"\n| Search of {count:,} vectors | Seconds |\n|---|---|")
-    print(f"| The first, which loads them | {loading:.2f} |")
-    print(f"| Once loaded: median of {len(loaded)} | {statistics.median(loaded):.3f} |")
-    print(f"| Once loaded: slowest | {max(loaded):.3f} |")
+        def median(action: Callable[[], object]) -> float:
+            return 1000 * statistics.median(timed(clock, action) for _ in range(SEARCHES))
+
+        costs = {
+            "The first search, which loads the vectors (ms)": 1000 * timed(clock, lambda: like(False)),
+            "A later search (ms)": median(lambda: like(False)),
+            "A later search, in moments (ms)": median(lambda: like(True)),
+            "By label alone, in moments (ms)": median(
+                lambda: searcher.search(None, 10, ["dog"], moments=True)
+            ),
+        }
+    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    return costs | {"Peak memory, above the start (MiB)": (peak - before) / MiB}
+
+
+def report_search(folder: Path, count: int, clock: Clock) -> None:
+    index, sizes, costs = folder / "large.index", (0, count // 10, count), []
+    for first, stop in itertools.pairwise(sizes):
+        add_vectors(index, first, stop)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            costs.append(process.submit(search_costs, index, clock).result())
+    small, large = costs
+    print(f"| Entries | {count // 10:,} | {count:,} | Ratio |\n|---|---|---|---|")
+    for name in small:
+        print(f"| {name} | {small[name]:,.0f} | {large[name]:,.0f} | {large[name] / small[name]:.1f} |")
+    print(flush=True)
 
 
 def main() -> None:
+    parts = ["rescan", "search", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--files", type=int, default=100_000)
     parser.add_argument("--vectors", type=int, default=1_000_000, help="each takes 1.5 kB of disk and memory")
+    parser.add_argument("--cpu", action="store_true", help="count CPU time, for a machine that is busy")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        report_memory(Path(folder))
-        report_search(Path(folder), arguments.vectors)
+    clock = time.process_time if arguments.cpu else time.perf_counter
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name).resolve()
+        if "rescan" in arguments.only:
+            report_rescan(folder, arguments.files, clock)
+        if "search" in arguments.only:
+            report_search(folder, arguments.vectors, clock)
+        if "memory" in arguments.only:
+            report_memory(folder)
 
 
 if __name__ == "__main__":

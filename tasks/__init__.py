@@ -4,16 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .app import app, detect, embed
-from .media import jobs as _jobs  # noqa: F401 - registers the tasks behind video and indexing
-from .media.results import Failure, Frame, Gap, Hit, IndexReport
+from .media import worker_tasks as _worker_tasks  # noqa: F401 - registers the tasks behind video and indexing
+from .media.results import Failure, Frame, Gap, Hit, IndexReport, Moment, PartlyRead
 from .sources import MediaError
 
 if TYPE_CHECKING:
+    from .media.database import IndexFileError
     from .media.detection import detect_files
     from .media.index import Index
     from .media.live import detect_streams
+    from .media.pruning import PruneRefused
     from .media.sheet import contact_sheet
-    from .media.store import IndexFileError
 
 __all__ = [
     "Failure",
@@ -24,6 +25,9 @@ __all__ = [
     "IndexFileError",
     "IndexReport",
     "MediaError",
+    "Moment",
+    "PartlyRead",
+    "PruneRefused",
     "app",
     "contact_sheet",
     "detect",
@@ -35,7 +39,8 @@ __all__ = [
 # These need NumPy, Pillow and PyAV, so they are imported on first use.
 _LAZY = {
     "Index": ".media.index",
-    "IndexFileError": ".media.store",
+    "IndexFileError": ".media.database",
+    "PruneRefused": ".media.pruning",
     "contact_sheet": ".media.sheet",
     "detect_files": ".media.detection",
     "detect_streams": ".media.live",

@@ -22,7 +22,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from gpuworkers import GpuWorkersError
 
 if TYPE_CHECKING:
-    from gpuworkers.tasks import Failure, Frame, Gap, Hit, IndexReport
+    from gpuworkers.tasks import Failure, Frame, Gap, Hit, IndexReport, PartlyRead
     from gpuworkers.tasks.media.inputs import OnProgress
 
 
@@ -57,6 +57,10 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 pool_option = click.option(
     "--pool", type=click.Choice(["solo"]), help="Use Celery's stock solo pool for workers that this starts."
 )
+
+
+def split_labels(context: click.Context, option: click.Parameter, groups: Sequence[str]) -> list[str] | None:
+    return [name.strip() for group in groups for name in group.split(",") if name.strip()] or None
 
 
 def media_packages() -> AbstractContextManager[None]:
@@ -101,6 +105,10 @@ def emit(result: Frame | Failure | Gap | Hit | IndexReport, as_json: bool) -> No
         say(str(result), error=isinstance(result, Failure))
 
 
+def warn(warning: PartlyRead) -> None:
+    say(f"Warning: {warning}", error=True)
+
+
 def say(text: str, *, error: bool = False) -> None:
     """Print a line that may hold file names, and so control codes or bytes that are not UTF-8."""
     text = os.fsencode(text).decode(errors="backslashreplace")
@@ -108,7 +116,7 @@ def say(text: str, *, error: bool = False) -> None:
     print(escaped, file=sys.stderr if error else sys.stdout, flush=True)
 
 
-def write_sheet(path: Path, hits: Sequence[Hit], query: Path) -> None:
+def write_sheet(path: Path, hits: Sequence[Hit], query: Path | None) -> None:
     from gpuworkers.tasks import contact_sheet
 
     try:

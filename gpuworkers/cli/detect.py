@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +20,13 @@ if TYPE_CHECKING:
 @click.argument("sources", nargs=-1, required=True, metavar="PATH|rtsp://URL...")
 @_media.fps_option
 @_media.threshold_option
-@click.option("--labels", multiple=True, metavar="NAME,...", help="Report only these, such as person,car.")
+@click.option(
+    "--labels",
+    multiple=True,
+    callback=_media.split_labels,
+    metavar="NAME,...",
+    help="Report only these, such as person,car.",
+)
 @click.option(
     "--draw",
     type=click.Path(file_okay=False, path_type=Path),
@@ -34,7 +41,7 @@ def command(
     sources: tuple[str, ...],
     fps: float,
     threshold: float,
-    labels: tuple[str, ...],
+    labels: list[str] | None,
     draw: Path | None,
     duration: float | None,
     as_json: bool,
@@ -49,13 +56,16 @@ def command(
         from gpuworkers.tasks.media.detection import detect_inputs
         from gpuworkers.tasks.media.drawing import DrawingFolder
         from gpuworkers.tasks.media.inputs import survey
+        from gpuworkers.tasks.media.results import describe_passed_over
         from gpuworkers.tasks.media.streams import is_stream
 
     urls = [source for source in sources if is_stream(source)]
-    inputs = survey(source for source in sources if not is_stream(source))
+    passed_over: Counter[str] = Counter()
+    inputs = survey([source for source in sources if not is_stream(source)], passed_over)
+    if passed_over:
+        _media.say(describe_passed_over(passed_over), error=True)
     if not inputs and not urls:
-        raise click.ClickException("There are no photos or videos there. Hidden files are passed over.")
-    wanted = [name.strip() for group in labels for name in group.split(",") if name.strip()] or None
+        raise click.ClickException("There are no photos or videos there.")
     folder = None if draw is None else DrawingFolder(draw)
     failures = 0
 
@@ -68,12 +78,12 @@ def command(
     has_work = urls or not all(isinstance(each, Failure) for each in inputs)
     with _media.workers(["detector"] if has_work else [], pool):
         with _media.progress_bar("Detecting") as on_progress:
-            report(detect_inputs(inputs, fps, threshold, wanted, folder, on_progress))
+            report(detect_inputs(inputs, fps, threshold, labels, folder, on_progress, _media.warn))
         if urls:
             with suppress(KeyboardInterrupt):  # The ordinary way to stop watching.
                 report(
                     detect_streams(
-                        urls, fps=fps, threshold=threshold, labels=wanted, draw=draw, duration=duration
+                        urls, fps=fps, threshold=threshold, labels=labels, draw=draw, duration=duration
                     )
                 )
     if failures:

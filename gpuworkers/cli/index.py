@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import closing
 from pathlib import Path
 
@@ -17,6 +18,10 @@ from . import _media
 @_media.threshold_option
 @click.option("--no-objects", is_flag=True, help="Index whole pictures only, without running the detector.")
 @click.option("--prune", is_flag=True, help="Forget files that have gone from the named folders.")
+@click.option(
+    "--confirm-prune", is_flag=True, help="Prune even if a folder is missing or most files are gone."
+)
+@click.option("--reindex", is_flag=True, help="Embed the files again, even those that have not changed.")
 @_media.json_option
 @_media.pool_option
 def command(
@@ -26,25 +31,39 @@ def command(
     threshold: float,
     no_objects: bool,
     prune: bool,
+    confirm_prune: bool,
+    reindex: bool,
     as_json: bool,
     pool: str | None,
 ) -> None:
     """Add photos, video frames and the objects in them to an index.
 
-    Only new, changed and unfinished files are done, so it is safe to stop this and run it again.
+    Only new, edited and unfinished files are embedded, so it is safe to stop this and run it again.
     """
     with _media.media_packages():
-        from gpuworkers.tasks.media.indexing import Recipe, carry_out, make_plan
+        from gpuworkers.tasks.media.database import Database
+        from gpuworkers.tasks.media.indexing import carry_out
+        from gpuworkers.tasks.media.planning import Recipe, make_plan
         from gpuworkers.tasks.media.store import Store
 
-    with closing(Store(index_path, create=True)) as store:
-        plan = make_plan(store, paths, Recipe(fps, not no_objects, threshold), prune=prune)
+    def tell(news: object) -> None:
+        _media.say(str(news), error=True)
+
+    recipe = Recipe(fps, not no_objects, threshold)
+    with closing(Database(index_path, create=True)) as database:
+        store = Store(database)
+        with _media.progress_bar("Scanning"):
+            plan = make_plan(store, paths, recipe, prune=prune, confirm_prune=confirm_prune, reindex=reindex)
+        if plan.unhashed:
+            tell(f"Reading {len(plan.unhashed)} indexed files once, so that they are known if they move.")
         models = ["indexer"] if no_objects else ["detector", "indexer"]
         with (
             _media.workers(models if plan.todo else [], pool),
             _media.progress_bar("Indexing") as on_progress,
         ):
-            report = carry_out(plan, store, on_progress, lambda failure: _media.say(str(failure), error=True))
+            report = carry_out(plan, store, on_progress, tell, _media.warn)
+    for path in plan.gone:
+        tell(f"Removed {os.fsdecode(path)}")
     _media.emit(report, as_json)
     if report.failures:
         raise click.exceptions.Exit(1)

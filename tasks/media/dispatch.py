@@ -4,33 +4,45 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..app import detect
+from .damage import Tally
 from .inputs import Piece
-from .jobs import Embedded, Job, detect_span, embed_photo, embed_span
+from .messages import Embedded, ReadRequest
 from .results import Failure, Frame
+from .worker_tasks import detect_span, embed_photo, embed_span
 
-Detected: TypeAlias = tuple[Piece, Sequence[Frame] | Failure]
 _Item = TypeVar("_Item")
+
+
+class Detected(NamedTuple):
+    frames: Sequence[Frame]
+    tally: Tally
 
 
 def detect_pieces(
     pieces: Iterable[Piece], threshold: float, labels: list[str] | None = None
-) -> Iterator[Detected]:
+) -> Iterator[tuple[Piece, Detected | Failure]]:
     """Lazy, and in order."""
     options = {"threshold": threshold, "labels": labels}
     for is_photo, run in itertools.groupby(pieces, key=lambda piece: piece.span is None):
         if is_photo:
             replies = _paired(detect, run, lambda piece: piece.path, options)
         else:
-            replies = _paired(detect_span, run, _job, options)
+            replies = _paired(detect_span, run, _request, options)
         for piece, reply in replies:
-            source = piece.input.path
+            source = piece.file.path
             if isinstance(reply, BaseException):
                 yield piece, Failure.of(source, reply)
+                continue
+            if is_photo:
+                frames, tally = [reply], Tally(1)
+            elif isinstance(reply, list):  # From a worker that keeps no tally.
+                frames, tally = reply, Tally(len(reply))
             else:
-                yield piece, [Frame.from_reply(source, each) for each in ([reply] if is_photo else reply)]
+                frames, tally = reply["frames"], Tally(*reply["tally"])
+            yield piece, Detected([Frame.from_reply(source, each) for each in frames], tally)
 
 
 def embed_pieces(
@@ -39,17 +51,17 @@ def embed_pieces(
     """Embed every picture of each piece, and the objects of the frames given with it. Lazy, and in order."""
     for is_photo, run in itertools.groupby(pieces, key=lambda pair: pair[0].span is None):
         task = embed_photo if is_photo else embed_span
-        for (piece, frames), reply in _paired(task, run, lambda pair: _job(*pair)):
+        for (piece, frames), reply in _paired(task, run, lambda pair: _request(*pair)):
             if isinstance(reply, BaseException):
-                reply = Failure.of(piece.input.path, reply)
+                reply = Failure.of(piece.file.path, reply)
             yield piece, frames, reply
 
 
-def _job(piece: Piece, frames: Sequence[Frame] = ()) -> Job:
-    job = Job(source=piece.path, boxes=[(each.time, [d.box for d in each.detections]) for each in frames])
-    if piece.span is not None:
-        job["span"] = list(piece.span)
-    return job
+def _request(piece: Piece, frames: Sequence[Frame] = ()) -> ReadRequest:
+    boxes = [(each.time, [d.box for d in each.detections]) for each in frames]
+    if piece.span is None:
+        return ReadRequest(source=piece.path, boxes=boxes)
+    return ReadRequest(source=piece.path, boxes=boxes, span=piece.span.as_list(), tally=True)
 
 
 def _paired(

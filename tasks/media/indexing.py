@@ -1,165 +1,169 @@
-"""Decides what an index lacks, and fills that in with the detector and the indexer both at work."""
+"""Carries out a plan, with the detector and the indexer both at work."""
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from typing import TypeAlias
 
-from ..detector import DEFAULT_THRESHOLD
-from ..images import read_image
-from ..sources import MediaError
-from .detection import checked_query
+from ..sources import display_name
+from .damage import Tally, describe, nothing_decodes
 from .dispatch import detect_pieces, embed_pieces
-from .inputs import Input, OnProgress, Piece, Progress, examine, looks_like_photo, status_of
-from .jobs import Embedded
-from .results import Failure, Frame, IndexReport
-from .sampling import DEFAULT_FPS, Span, check_fps
-from .store import Entry, Store, Version
-from .walking import Paths, listed, walk
+from .inputs import MediaFile, OnProgress, OnWarning, Piece, Progress
+from .messages import Embedded
+from .planning import Plan
+from .results import Failure, Frame, IndexReport, PartlyRead
+from .sampling import Span
+from .store import Addition, Entry, FileState, Store
 
-
-@dataclass(frozen=True)
-class Recipe:
-    """How files are indexed. A file that was indexed in another way is done again."""
-
-    fps: float = DEFAULT_FPS
-    objects: bool = True
-    threshold: float = DEFAULT_THRESHOLD
-
-    def __post_init__(self) -> None:
-        check_fps(self.fps)
-        checked_query(self.threshold, None)
-
-    def describe(self, path: Path) -> str:
-        """Only the settings that bear on this file."""
-        fps = None if looks_like_photo(path) else float(self.fps)
-        return json.dumps({"fps": fps, "threshold": float(self.threshold) if self.objects else None})
-
-
-@dataclass
-class Plan:
-    """What a run has to do. Making one needs no worker and writes nothing."""
-
-    recipe: Recipe
-    todo: dict[Input, Version] = field(default_factory=dict)
-    unchanged: int = 0
-    failures: list[Failure] = field(default_factory=list)
-    spoiled: list[Version] = field(default_factory=list)
-    """Files among the failures, whose earlier entries no longer stand."""
-    gone: list[bytes] = field(default_factory=list)
-
-
-def make_plan(store: Store, paths: Paths, recipe: Recipe, *, prune: bool) -> Plan:
-    paths = listed(paths)
-    plan = Plan(recipe)
-    seen: set[bytes] = set()
-    for path in walk(paths):
-        if isinstance(path, Failure):
-            plan.failures.append(path)
-        elif isinstance(version := _version(path, recipe), Failure):
-            plan.failures.append(version)
-        elif version.path not in seen:
-            seen.add(version.path)
-            _plan_file(plan, store, path, version)
-    if prune:
-        folders = [Path(path).resolve() for path in paths if path and Path(path).is_dir()]
-        plan.gone = [path for path in store.paths() if _is_gone_from(folders, Path(os.fsdecode(path)))]
-    return plan
+OnFailure: TypeAlias = Callable[[Failure], object]
 
 
 def carry_out(
     plan: Plan,
     store: Store,
     on_progress: OnProgress | None = None,
-    on_failure: Callable[[Failure], object] | None = None,
+    on_failure: OnFailure | None = None,
+    on_warning: OnWarning | None = None,
 ) -> IndexReport:
     """Each piece is committed as it arrives, so another plan takes up where a killed run stopped."""
-    report_failure = on_failure or (lambda failure: None)
-    for failure in plan.failures:
-        report_failure(failure)
-    recipe = plan.recipe
-    progress = Progress(plan.todo, recipe.fps, on_progress)
-    failed: dict[Input, Failure] = {}
-
-    def fail(piece: Piece, failure: Failure) -> None:
-        if piece.input not in failed:
-            failed[piece.input] = failure
-            report_failure(failure)
-
-    def detected() -> Iterator[tuple[Piece, Sequence[Frame]]]:
-        # Photos and spans are different tasks, and the pipeline runs dry at each change of task.
-        inputs = sorted(plan.todo, key=lambda each: each.timing is not None)
-        pieces = (piece for each in inputs for piece in each.pieces(recipe.fps))
-        replies = detect_pieces(pieces, recipe.threshold) if recipe.objects else ((p, ()) for p in pieces)
-        for piece, reply in replies:
-            if isinstance(reply, Failure):
-                fail(piece, reply)
-                progress.advance(piece)
-            else:
-                yield piece, reply
-
-    added = 0
-    for piece, frames, reply in embed_pieces(detected()):
-        if isinstance(reply, Failure):
-            fail(piece, reply)
-        else:
-            span = piece.span or Span(recipe.fps)
-            added += store.add(
-                plan.todo[piece.input], span.first, span.stop, reply["model"], _entries(frames, reply)
-            )
-        progress.advance(piece)
+    run = _Run(plan, store, Progress(plan.todo, plan.recipe.fps, on_progress), on_failure, on_warning)
+    store.reuse(plan.reuses)
+    if plan.reindex:
+        store.expire(state.path for state in plan.todo.values())
+    run.embed()
+    run.copy_to_twins()
 
     # Removals come last, so that an index which refuses this indexer has lost nothing by then.
-    for version in [*plan.spoiled, *(plan.todo[each] for each in failed)]:
-        store.note_failure(version)
-    for path in plan.gone:
-        store.remove(path)
-    return IndexReport(
-        indexed=len(plan.todo) - len(failed),
-        unchanged=plan.unchanged,
-        removed=len(plan.gone),
-        entries=added,
-        failures=(*plan.failures, *failed.values()),
-    )
+    for state in plan.spoiled:
+        store.note_failure(state)
+    for file in run.failed:
+        store.note_failure(plan.todo[file], plan.recipe.for_file(file))
+    for state in plan.sound_only:
+        store.note_sound_only(state)
+    store.remove(plan.gone)
+    for state in plan.unhashed:
+        if digest := plan.digests.of(state):
+            store.note_digest(state, digest)
+    return run.report()
 
 
-def _version(path: Path, recipe: Recipe) -> Version | Failure:
-    try:
-        status = status_of(path)
-    except MediaError as error:
-        return Failure.of(path, error)
-    return Version(os.fsencode(path.resolve()), status.st_size, status.st_mtime_ns, recipe.describe(path))
+class _Run:
+    """The accounts of one run, kept on the caller's thread."""
 
+    def __init__(
+        self,
+        plan: Plan,
+        store: Store,
+        progress: Progress,
+        on_failure: OnFailure | None,
+        on_warning: OnWarning | None,
+    ) -> None:
+        self._plan, self._store, self._progress = plan, store, progress
+        self._on_failure, self._on_warning = on_failure, on_warning
+        self.failed: dict[MediaFile, Failure] = {}
+        self._failures: list[Failure] = []
+        self._partly_read: list[PartlyRead] = []
+        self._indexed, self._moved, self._entries = 0, plan.moved, 0
+        for failure in plan.failures:
+            self._count_failure(failure)
+        for warning in plan.partly_read:
+            self._count_partly_read(warning)
 
-def _plan_file(plan: Plan, store: Store, path: Path, version: Version) -> None:
-    next_tick = store.next_tick(version)
-    if next_tick is None:
-        plan.unchanged += 1
-        return
-    found = examine(path)
-    if isinstance(found, Input) and found.timing is None and store.known(version):
-        try:  # It failed before. Trying it here spares every later run a pool for the sake of one bad photo.
-            read_image(path)
-        except MediaError as error:
-            found = Failure.of(path, error)
-    if isinstance(found, Failure):
-        plan.failures.append(found)
-        plan.spoiled.append(version)
-    else:
-        plan.todo[replace(found, first_tick=next_tick)] = version
+    def embed(self) -> None:
+        for piece, frames, reply in embed_pieces(self._detected()):
+            if isinstance(reply, Failure):
+                self._fail(piece.file, reply)
+            else:
+                self._add(piece, frames, reply)
+            self._progress.advance(piece)
 
+    def copy_to_twins(self) -> None:
+        """A twin shares the fate of the file that was embedded for both."""
+        failed = {self._plan.todo[file]: failure for file, failure in self.failed.items()}
+        self._store.reuse([reuse for _, reuse in self._plan.twins if reuse.source not in failed])
+        for listing, reuse in self._plan.twins:
+            if reuse.source in failed:
+                error = f"{display_name(listing.path)}: it is a copy of {failed[reuse.source].error}"
+                self._count_failure(Failure(os.fspath(listing.path), error))
+                self._store.note_failure(reuse.target)
+            elif warning := self._warning_of(reuse.target):
+                self._count_partly_read(PartlyRead.of(listing.path, warning))
+            else:
+                self._moved += 1
 
-def _is_gone_from(folders: Sequence[Path], path: Path) -> bool:
-    """A file that merely cannot be reached is not gone."""
-    try:
-        if any(path.is_relative_to(folder) for folder in folders):
-            path.stat()
-    except OSError as error:
-        return isinstance(error, FileNotFoundError | NotADirectoryError)
-    return False
+    def report(self) -> IndexReport:
+        return IndexReport(
+            indexed=self._indexed,
+            unchanged=self._plan.unchanged,
+            removed=len(self._plan.gone),
+            entries=self._entries,
+            failures=tuple(self._failures),
+            moved=self._moved,
+            partly_read=tuple(self._partly_read),
+            passed_over=dict(self._plan.passed_over.most_common()),
+        )
+
+    def _detected(self) -> Iterator[tuple[Piece, Sequence[Frame]]]:
+        recipe = self._plan.recipe
+        # Photos and spans are different tasks, and the pipeline runs dry at each change of task.
+        files = sorted(self._plan.todo, key=lambda each: each.timing is not None)
+        pieces = (piece for each in files for piece in each.pieces(recipe.fps))
+        if not recipe.objects:
+            yield from ((piece, ()) for piece in pieces)
+            return
+        for piece, reply in detect_pieces(pieces, recipe.threshold):
+            if isinstance(reply, Failure):
+                self._fail(piece.file, reply)
+                self._progress.advance(piece)
+            else:
+                yield piece, reply.frames
+
+    def _add(self, piece: Piece, frames: Sequence[Frame], reply: Embedded) -> None:
+        plan, file = self._plan, piece.file
+        state, span = plan.todo[file], piece.span or Span(plan.recipe.fps)
+        is_last = span.stop is None and file not in self.failed
+        addition = Addition(
+            span.first,
+            span.stop,
+            reply["model"],
+            _entries(frames, reply),
+            Tally(*reply.get("tally", [len(reply["pictures"])])),
+            describe(file.warnings, Tally()),
+            # Hashed last: if the file is still in the planned state, this is what every worker has read.
+            plan.digests.of(state) if is_last else None,
+        )
+        self._entries += self._store.add(state, plan.recipe.for_file(file), addition)
+        if is_last:
+            self._finish(file)
+
+    def _finish(self, file: MediaFile) -> None:
+        state = self._plan.todo[file]
+        if not self._store.has_entries(state):
+            self._fail(file, Failure.of(file.path, nothing_decodes(file.path)))
+        elif warning := self._warning_of(state):
+            self._count_partly_read(PartlyRead.of(file.path, warning))
+        else:
+            self._indexed += 1
+
+    def _warning_of(self, state: FileState) -> str | None:
+        record = self._store.record(state.path)
+        return record.warning if record else None
+
+    def _fail(self, file: MediaFile, failure: Failure) -> None:
+        if file not in self.failed:
+            self.failed[file] = failure
+            self._count_failure(failure)
+
+    def _count_failure(self, failure: Failure) -> None:
+        self._failures.append(failure)
+        if self._on_failure:
+            self._on_failure(failure)
+
+    def _count_partly_read(self, warning: PartlyRead) -> None:
+        self._partly_read.append(warning)
+        if self._on_warning:
+            self._on_warning(warning)
 
 
 def _entries(frames: Sequence[Frame], reply: Embedded) -> Iterator[Entry]:
@@ -167,4 +171,4 @@ def _entries(frames: Sequence[Frame], reply: Embedded) -> Iterator[Entry]:
     for time, (whole, *crops) in reply["pictures"]:
         yield Entry(time, None, None, whole)
         for found, vector in zip(objects.get(time, ()), crops, strict=True):
-            yield Entry(time, found.label, found.box, vector)
+            yield Entry(time, found.label, found.box, vector, found.score)

@@ -48,17 +48,17 @@ def detect_streams(
 
     with LiveStreams(urls, fps) as streams:
         while not streams.ended and (deadline is None or time.monotonic() < deadline):
-            notices, snapshots = streams.take(None if deadline is None else deadline - time.monotonic())
+            notices, arrivals = streams.take(None if deadline is None else deadline - time.monotonic())
             yield from notices
-            images = [Image.fromarray(snapshot.pixels()) for snapshot in snapshots]
+            images = [Image.fromarray(arrival.pixels()) for arrival in arrivals]
             calls = [detect.delay(_jpeg(image), threshold=threshold, labels=labels) for image in images]
-            for snapshot, image, call in zip(snapshots, images, calls, strict=True):
+            for arrival, image, call in zip(arrivals, images, calls, strict=True):
                 reply = call.get(propagate=False)
                 call.forget()
                 if isinstance(reply, BaseException):
-                    yield Failure(snapshot.source, f"{snapshot.source}: {type(reply).__name__}: {reply}")
+                    yield Failure(arrival.source, f"{arrival.source}: {type(reply).__name__}: {reply}")
                     continue
-                frame = Frame.from_reply(snapshot.source, {**reply, "time": snapshot.time})
+                frame = Frame.from_reply(arrival.source, {**reply, "time": arrival.time})
                 if folder is not None:
                     folder.save(frame, image)
                 yield frame

@@ -1,4 +1,4 @@
-"""In the worker: decodes a job's photo or span, cuts out its objects, and prepares them for the model."""
+"""In the worker: decodes a photo or a span, cuts out its objects, and prepares them for the model."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..images import read_image
+from .damage import DamageLog, Tally, nothing_decodes
+from .messages import ReadRequest
 from .results import Box
 from .sampling import Span
 from .video import read_span
@@ -18,32 +20,41 @@ if TYPE_CHECKING:
     from ..detector.model import Detector
     from ..indexer.model import Indexer
     from ..vision.reader import Prepared
-    from .jobs import Job
 
 
 class Loaded(NamedTuple):
-    time: float | None
-    images: list[Prepared]
-    """The whole picture, and then each of its objects."""
+    pictures: list[tuple[float | None, list[Prepared]]]
+    """For each time, the whole picture and then each of its objects."""
+    tally: Tally | None = None
+    """If the sender asked for one."""
 
 
-def load(job: Job, model: Detector | Indexer) -> list[Loaded]:
+def load(request: ReadRequest, model: Detector | Indexer) -> Loaded:
     """Full-size frames are held one at a time."""
-    source, boxes = job["source"], dict(job.get("boxes", ()))
+    source, boxes = request["source"], dict(request.get("boxes", ()))
 
     def crops(time: float | None, pixels: NDArray[np.uint8]) -> list[Prepared]:
         return [model.prepare(_crop(pixels, box)) for box in boxes.get(time, ())]
 
-    if "span" in job:
+    if "span" in request:
         assert isinstance(source, Path)
-        samples = read_span(source, Span(*job["span"]), model.media_roots)
-        return [Loaded(time, [model.prepare(pixels), *crops(time, pixels)]) for time, pixels in samples]
+        span = Span.from_list(request["span"])
+        log = DamageLog(span)
+        frames: list[tuple[float | None, list[Prepared]]] = [
+            (time, [model.prepare(pixels), *crops(time, pixels)])
+            for time, pixels in read_span(source, span, model.media_roots, log)
+        ]
+        if request.get("tally"):
+            return Loaded(frames, log.tally())
+        if log.tally().lost and not frames and span.first == 0:  # This sender would not notice.
+            raise nothing_decodes(source)
+        return Loaded(frames)
 
     # The model reads the whole photo in its own way, so that the vector is the one that `embed` gives.
     images = [model.prepare(source)]
     if boxes.get(None):
         images += crops(None, read_image(source, roots=model.media_roots).pixels)
-    return [Loaded(None, images)]
+    return Loaded([(None, images)])
 
 
 def _crop(pixels: NDArray[np.uint8], box: Box) -> NDArray[np.uint8]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from typing import Any, Self, TypeAlias
 
@@ -12,6 +12,11 @@ from ..sources import MediaError, display_name
 
 Box: TypeAlias = tuple[float, float, float, float]
 """Left, top, right and bottom, in pixels of the upright, full-size picture."""
+
+# Files that are passed over are counted by suffix, or under one of these.
+NO_SUFFIX = "no suffix"
+HIDDEN = "hidden"
+SEEN_TWICE = "seen twice"
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,24 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class PartlyRead:
+    """A file of which only a part could be used. `warning` begins with its name, and says what is missing."""
+
+    source: str
+    warning: str
+
+    @classmethod
+    def of(cls, source: str | os.PathLike[str], what: str) -> Self:
+        return cls(os.fspath(source), f"{display_name(source)}: {what}")
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        return self.warning
+
+
+@dataclass(frozen=True)
 class Gap:
     """A stretch of Unix time in which a live stream gave no frames."""
 
@@ -94,7 +117,7 @@ class Hit:
 
     source: str
     score: float
-    """Cosine similarity, at most 1."""
+    """Cosine similarity or, in a search by label alone, the detector's confidence. At most 1."""
     time: float | None
     box: Box | None
     label: str | None
@@ -115,24 +138,66 @@ class Hit:
 
 
 @dataclass(frozen=True)
+class Moment(Hit):
+    """The best hit in a photo, or in a stretch of video that matches from `start` to `end`."""
+
+    start: float | None
+    end: float | None
+    hits: int
+    """How many hits it stands for, itself included."""
+
+    @property
+    def extent(self) -> str | None:
+        """In words, if there is more to it than one hit."""
+        if self.hits == 1:
+            return None
+        if self.start is None or self.end is None or self.start == self.end:
+            return f"{self.hits} hits"
+        return f"{self.hits} hits from {timecode(self.start)} to {timecode(self.end)}"
+
+    def as_json(self) -> dict[str, Any]:
+        return {**super().as_json(), "start": self.start, "end": self.end, "hits": self.hits}
+
+    def __str__(self) -> str:
+        return super().__str__() + (f" ({self.extent})" if self.extent else "")
+
+
+@dataclass(frozen=True)
 class IndexReport:
-    """What one run did. The first three figures count files."""
+    """What one run did. Each file that it met is counted once, and `removed` counts files that have gone."""
 
     indexed: int
     unchanged: int
     removed: int
     entries: int
-    """Vectors that this run added."""
+    """Vectors that this run computed."""
     failures: tuple[Failure, ...]
+    moved: int = 0
+    """Files that were moved, renamed or copied, and so needed no embedding."""
+    partly_read: tuple[PartlyRead, ...] = ()
+    passed_over: dict[str, int] = field(default_factory=dict, hash=False)
+    """By suffix."""
 
     def as_json(self) -> dict[str, Any]:
-        return asdict(self)
+        optional = ("moved", "partly_read", "passed_over")
+        return {key: value for key, value in asdict(self).items() if value or key not in optional}
 
     def __str__(self) -> str:
-        return (
-            f"Files: {self.indexed} indexed, {self.unchanged} unchanged, {self.removed} removed, "
-            f"{len(self.failures)} failed. New entries: {self.entries}."
-        )
+        counts = [
+            f"{self.indexed} indexed",
+            self.moved and f"{self.moved} moved or copied",
+            f"{self.unchanged} unchanged",
+            self.partly_read and f"{len(self.partly_read)} partly read",
+            f"{self.removed} removed",
+            f"{len(self.failures)} failed",
+        ]
+        summary = f"Files: {', '.join(str(each) for each in counts if each)}. New entries: {self.entries}."
+        return f"{summary} {describe_passed_over(self.passed_over)}" if self.passed_over else summary
+
+
+def describe_passed_over(counts: Mapping[str, int]) -> str:
+    commonest_first = sorted(counts.items(), key=lambda pair: (-pair[1], pair[0]))
+    return f"Passed over: {', '.join(f'{count} {suffix}' for suffix, count in commonest_first)}."
 
 
 def timecode(seconds: float) -> str:

@@ -6,10 +6,11 @@ nothing outside the tick, so spans of whole ticks can be decoded apart and still
 
 from __future__ import annotations
 
+import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from gpuworkers import ConfigError
 
@@ -18,6 +19,15 @@ MIN_FPS = 1e-6
 MAX_FPS = 1000.0
 FRAMES_PER_SPAN = 8
 """One batch for a model. A search waits for the span that a worker has in hand, so spans stay short."""
+RUN_UP_SECONDS = 4
+"""A .mpg file stamps only some of its frames. After a seek, times are guesses until a few have passed."""
+
+
+class Join(NamedTuple):
+    """From this byte of a file on, `shift` is added to the video track's timestamps."""
+
+    position: int
+    shift: int
 
 
 class Span(NamedTuple):
@@ -26,6 +36,19 @@ class Span(NamedTuple):
     fps: float
     first: int = 0
     stop: int | None = None
+    joins: tuple[Join, ...] = ()
+    position: int = 0
+    """With `joins`, time cannot be sought, so decoding begins at this byte."""
+
+    @classmethod
+    def from_list(cls, fields: Sequence[Any]) -> Self:
+        span = cls(*fields)
+        return span._replace(joins=tuple(Join(*join) for join in span.joins))
+
+    def as_list(self) -> list[Any]:
+        """For a message. A worker that does not know of joins takes three fields, and refuses more."""
+        joined = [[list(join) for join in self.joins], self.position] if self.joins else []
+        return [self.fps, self.first, self.stop, *joined]
 
     @property
     def start(self) -> Fraction:
@@ -41,14 +64,24 @@ class Timing(NamedTuple):
 
     duration: float
     frame_rate: float
+    joins: tuple[Join, ...] = ()
+    key_frames: tuple[tuple[float, int], ...] = ()
+    """With `joins`, the time and the position of each."""
+    warnings: tuple[str, ...] = ()
+    """What the file holds, or should hold, that will not be read."""
 
     def spans(self, fps: float, first: int = 0) -> Iterator[Span]:
         """Cover the video from tick `first`. The last span is open, as the length is only an estimate."""
         step = round(FRAMES_PER_SPAN * max(1.0, fps / self.frame_rate))
         while first + step < self.duration * fps:
-            yield Span(fps, first, first + step)
+            yield Span(fps, first, first + step, self.joins, self.position(first / fps))
             first += step
-        yield Span(fps, first)
+        yield Span(fps, first, None, self.joins, self.position(first / fps))
+
+    def position(self, time: float) -> int:
+        """The byte from which to decode a video with joins, in order to reach `time`."""
+        passed = bisect.bisect_right(self.key_frames, time - RUN_UP_SECONDS, key=lambda each: each[0])
+        return self.key_frames[passed - 1][1] if passed else 0
 
     def share(self, span: Span) -> float:
         """About how many frames `span` samples."""

@@ -1,4 +1,4 @@
-"""A contact sheet of search hits: one HTML file that needs nothing beside it."""
+"""A contact sheet of search hits: one HTML file with its pictures inside, and a link to each hit."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from PIL import Image
 from ..images import Picture, Source, read_image
 from ..sources import MediaError, display_name
 from .drawing import annotated
-from .results import Detection, Hit, timecode
+from .results import Detection, Hit, Moment, timecode
 from .video import read_frame
 
 _THUMBNAIL_PIXELS = 480
@@ -32,6 +32,8 @@ _PAGE = """\
   figure { margin: 0; overflow-wrap: anywhere; }
   img, .missing { display: block; width: 100%; height: 220px; object-fit: contain; background: #8882; }
   .missing { margin: 0; padding: 12px; box-sizing: border-box; overflow: auto; }
+  a { color: inherit; text-decoration: none; }
+  a span { color: LinkText; text-decoration: underline; }
   figcaption b { display: block; margin-top: 6px; }
 </style>
 <main>
@@ -46,15 +48,24 @@ def contact_sheet(hits: Iterable[Hit], query: Source | None = None) -> str:
     figures = []
     if query is not None:
         name = display_name(query) if isinstance(query, str | Path) else ""
-        figures.append(_figure(_thumbnail(_photo(query), []), "Query", name))
+        figures.append(_figure(_thumbnail(_photo(query), []), "Query", html.escape(name)))
     for rank, hit in enumerate(hits, start=1):
         facts = [
             f"{rank}. score {hit.score:.3f}",
             hit.label,
             None if hit.time is None else timecode(hit.time),
+            hit.extent if isinstance(hit, Moment) else None,
         ]
-        figures.append(_figure(_picture_of(hit), " · ".join(filter(None, facts)), display_name(hit.source)))
-    return _PAGE.replace("FIGURES", "\n".join(figures))
+        name = f"<span>{html.escape(display_name(hit.source))}</span>"
+        figure = _figure(_picture_of(hit), " · ".join(filter(None, facts)), name)
+        figures.append(f'<a href="{html.escape(_link_to(hit))}">{figure}</a>')
+    return _PAGE.replace("FIGURES", "\n".join(figures) or "<p>Nothing was found.</p>")
+
+
+def _link_to(hit: Hit) -> str:
+    """Always a `file:` address, with every odd byte of the name quoted. A browser plays from `#t=`."""
+    address = Path(hit.source).absolute().as_uri()
+    return address if hit.time is None else f"{address}#t={hit.time:.6f}".rstrip("0").rstrip(".")
 
 
 def _picture_of(hit: Hit) -> str:
@@ -79,7 +90,5 @@ def _thumbnail(picture: Picture, boxes: list[Detection]) -> str:
     return f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}">'
 
 
-def _figure(markup: str, heading: str, name: str) -> str:
-    return (
-        f"<figure>{markup}<figcaption><b>{html.escape(heading)}</b>{html.escape(name)}</figcaption></figure>"
-    )
+def _figure(picture_html: str, heading: str, name_html: str) -> str:
+    return f"<figure>{picture_html}<figcaption><b>{html.escape(heading)}</b>{name_html}</figcaption></figure>"

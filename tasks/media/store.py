@@ -1,55 +1,44 @@
-"""The index file: one SQLite database, written a piece at a time so that a killed run loses only its last."""
+"""An index's files and their entries, written a piece at a time so that a killed run loses only its last."""
 
 from __future__ import annotations
 
-import os
 import sqlite3
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuworkers import GpuWorkersError
+from .damage import Tally, describe
+from .database import Database, IndexFileError
+from .results import Box
 
-from ..sources import display_name
-from .results import Box, Hit
-
-APPLICATION_ID = int.from_bytes(b"GPWI")
-FORMAT_VERSION = 1
 VECTOR_TYPE = np.dtype("<f4")
-_BUSY_TIMEOUT_SECONDS = 60
-_PAGE_BYTES = 16384  # The default 4 KiB page holds two vectors and wastes a quarter of the file.
-_SCHEMA = (
-    "CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL)",
-    """CREATE TABLE files (
-        id INTEGER PRIMARY KEY, path BLOB NOT NULL UNIQUE,
-        size INTEGER NOT NULL, mtime_ns INTEGER NOT NULL, recipe TEXT NOT NULL, next_tick INTEGER
-    )""",
-    # AUTOINCREMENT never reuses an id, which lets a reader load only what is new.
-    """CREATE TABLE entries (
-        id INTEGER PRIMARY KEY AUTOINCREMENT, file INTEGER NOT NULL REFERENCES files ON DELETE CASCADE,
-        time REAL, label TEXT, x0 REAL, y0 REAL, x1 REAL, y1 REAL, vector BLOB NOT NULL
-    )""",
-    "CREATE INDEX entries_by_file ON entries (file)",
-    f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT_VERSION}",
-)
+_NO_RECIPE = "{}"
+_TALLY = "frames_read, frames_lost, frames_blemished"
+_CONTENT = f"recipe, next_tick, digest, sound_only, warning, {_TALLY}"
+_ENTRY = "time, label, x0, y0, x1, y1, vector, confidence"
 
 
-class IndexFileError(GpuWorkersError):
-    """The index file cannot be used. The message gives the cause and the remedy."""
-
-
-class Version(NamedTuple):
-    """One state of a file, indexed in one way. Entries of any other version are out of date."""
+class FileState(NamedTuple):
+    """A file as `stat` shows it. While this stays the same, so does the content."""
 
     path: bytes
     size: int
     mtime_ns: int
+
+
+class FileRecord(NamedTuple):
+    """What the index knows of one path."""
+
+    state: FileState
     recipe: str
+    next_tick: int | None
+    """Where indexing goes on, or None once it has reached the end."""
+    digest: bytes | None
+    sound_only: bool
+    warning: str | None
+    """What of the file could not be read."""
 
 
 class Entry(NamedTuple):
@@ -57,177 +46,173 @@ class Entry(NamedTuple):
     label: str | None
     box: Box | None
     vector: NDArray[np.float32]
+    confidence: float | None = None
+
+
+class Addition(NamedTuple):
+    """The ticks of a file from `first` to `stop` (None: its end). A photo is all of its ticks."""
+
+    first: int
+    stop: int | None
+    model: str
+    entries: Iterable[Entry]
+    tally: Tally = Tally()
+    warning: str | None = None
+    digest: bytes | None = None
+
+
+class Reuse(NamedTuple):
+    """`target` has the content that was indexed at `source`, and takes over its entries or a copy of them."""
+
+    source: FileState
+    target: FileState
+    copy: bool
 
 
 class Store:
-    """Opening one changes nothing in a file that already holds data."""
+    """Reads and changes which files an index holds. Each change is atomic, and safe beside another run."""
 
-    def __init__(self, path: Path, *, create: bool) -> None:
-        self._name = display_name(path)
-        if not create and not path.exists():
-            raise IndexFileError(f"{self._name}: there is no such index. Make it with `gpuworkers index`.")
-        if path.is_file() and path.stat().st_size == 1:  # SQLite would take it for empty, and overwrite it.
-            raise self._foreign()
-        with self._explained():
-            self._db = sqlite3.connect(
-                path.absolute(), timeout=_BUSY_TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False
-            )
-            try:
-                if create and self._is_blank():
-                    self._create()
-                self._check_format()
-                self._db.execute("PRAGMA foreign_keys = ON")
-                # With a write-ahead log, a power cut can then cost the last pieces, but never consistency.
-                self._db.execute("PRAGMA synchronous = NORMAL")
-            except BaseException:
-                self._db.close()
-                raise
+    def __init__(self, database: Database) -> None:
+        database.upgrade()
+        self._database = database
 
-    def close(self) -> None:
-        self._db.close()
+    def record(self, path: bytes) -> FileRecord | None:
+        return next(iter(self._records("path = ?", path)), None)
 
-    def check_model(self, model: str) -> None:
-        """Refuse a model other than the one that wrote the first vector."""
-        with self._explained():
-            row = self._db.execute("SELECT value FROM meta WHERE key = 'model'").fetchone()
-        if row and row[0] != model:
-            raise IndexFileError(
-                f"{self._name}: this index was made by {row[0]}, but the indexer is {model}, and their "
-                "vectors cannot be compared. Run the indexer with the earlier weights, or make a new index."
-            )
+    def records_of_size(self, size: int) -> list[FileRecord]:
+        return self._records("size = ?", size)
 
-    def known(self, version: Version) -> bool:
-        """Whether this version has been tried before, with or without success."""
-        return self._row(version) is not None
+    def wholly_read(self, recipes: Collection[str]) -> set[tuple[bytes, int, int]]:
+        """The state of each file that was read to its end by one of these recipes, with nothing missing."""
+        query = (
+            "SELECT path, size, mtime_ns FROM files WHERE next_tick IS NULL AND warning IS NULL AND NOT"
+            f" (frames_lost OR frames_blemished) AND recipe IN ({', '.join('?' * len(recipes))})"
+        )
+        return set(self._database.rows(query, list(recipes)))
 
-    def next_tick(self, version: Version) -> int | None:
-        """Where indexing goes on: 0 for a new or changed file, and None for one that is complete."""
-        row = self._row(version)
-        return row[1] if row else 0
+    def without_digest(self) -> list[FileState]:
+        query = (
+            "SELECT path, size, mtime_ns FROM files"
+            " WHERE digest IS NULL AND next_tick IS NULL AND NOT sound_only"
+        )
+        return [FileState(*row) for row in self._database.rows(query)]
 
-    def add(
-        self, version: Version, first: int, stop: int | None, model: str, entries: Iterable[Entry]
-    ) -> int:
-        """Store a file's ticks from `first` to `stop` (None: its end), and return how many entries that made.
+    def has_entries(self, state: FileState) -> bool:
+        query = "SELECT 1 FROM entries JOIN files ON files.id = file WHERE path = ? LIMIT 1"
+        return bool(self._database.rows(query, [state.path]))
 
-        The file must have got exactly as far as `first`, so that two runs at once double nothing.
+    def entry_counts(self) -> dict[bytes, int]:
+        query = "SELECT path, (SELECT count(*) FROM entries WHERE file = files.id) FROM files"
+        return dict(self._database.rows(query))
+
+    def add(self, state: FileState, recipe: str, addition: Addition) -> int:
+        """Return how many entries were made. What an earlier state or recipe of the file had is dropped.
+
+        The file must have got exactly as far as `addition.first`, so that two runs at once double nothing.
         """
-        with self._transaction("IMMEDIATE"):
-            self.check_model(model)
-            if self.next_tick(version) != first:
+        with self._database.writing() as db:
+            check_model(self._database, addition.model)
+            record = self.record(state.path)
+            goes_on = record is not None and (record.state, record.recipe) == (state, recipe)
+            if addition.first != (record.next_tick if record and goes_on else 0):
                 return 0
-            file = self._adopt(version)
-            self._db.execute("INSERT OR IGNORE INTO meta VALUES ('model', ?)", (model,))
-            self._db.execute("UPDATE files SET next_tick = ? WHERE id = ?", (stop, file))
-            return self._db.executemany(
-                "INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
+            file = _adopt(db, state, recipe)
+            db.execute("INSERT OR IGNORE INTO meta VALUES ('model', ?)", (addition.model,))
+            db.execute(
+                f"UPDATE files SET (next_tick, warning, digest, {_TALLY}) ="
+                " (?, ?, ?, frames_read + ?, frames_lost + ?, frames_blemished + ?) WHERE id = ?",
+                (addition.stop, addition.warning, addition.digest, *addition.tally, file),
+            )
+            return db.executemany(
+                f"INSERT INTO entries (file, {_ENTRY}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 (
-                    (file, time, label, *(box or (None,) * 4), vector.astype(VECTOR_TYPE).tobytes())
-                    for time, label, box, vector in entries
+                    (file, time, label, *(box or (None,) * 4), vector.astype(VECTOR_TYPE).tobytes(), score)
+                    for time, label, box, vector, score in addition.entries
                 ),
             ).rowcount
 
-    def note_failure(self, version: Version) -> None:
-        """Drop what an earlier version of the file had, and remember that this one was tried."""
-        with self._transaction("IMMEDIATE"):
-            self._adopt(version)
+    def reuse(self, reuses: Sequence[Reuse]) -> None:
+        """All at once, since one's target may be another's source, as when two files swap names."""
+        with self._database.writing() as db:
+            sources = [_id_of(db, each.source) for each in reuses]
+            parked = []
+            for source, each in zip(sources, reuses, strict=True):
+                if source is not None:  # Else another run has been here first.
+                    file = _copy(db, source) if each.copy else source
+                    db.execute("UPDATE files SET path = ? WHERE id = ?", (b"%d" % file, file))
+                    parked.append((*each.target, file))
+            db.executemany("DELETE FROM files WHERE path = ?", [row[:1] for row in parked])
+            db.executemany("UPDATE files SET (path, size, mtime_ns) = (?, ?, ?) WHERE id = ?", parked)
 
-    def paths(self) -> list[bytes]:
-        with self._explained():
-            return [path for (path,) in self._db.execute("SELECT path FROM files")]
-
-    def remove(self, path: bytes) -> None:
-        with self._explained():
-            self._db.execute("DELETE FROM files WHERE path = ?", (path,))
-
-    @contextmanager
-    def snapshot(self) -> Iterator[tuple[int, int]]:
-        """Reads in the block see one state of the file. Yields a token that differs after any change."""
-        with self._transaction("DEFERRED"):
-            self._db.execute("SELECT 1 FROM meta").fetchall()
-            yield self._db.execute("PRAGMA data_version").fetchone()[0], self._db.total_changes
-
-    def count(self, up_to_id: int = 2**63 - 1) -> int:
-        with self._explained():
-            query = "SELECT count(*) FROM entries INDEXED BY entries_by_file WHERE id <= ?"
-            return int(self._db.execute(query, (up_to_id,)).fetchone()[0])
-
-    def vectors(self, after_id: int, limit: int) -> list[tuple[int, str | None, bytes]]:
-        """The id, label and vector of the next entries."""
-        query = "SELECT id, label, vector FROM entries WHERE id > ? ORDER BY id LIMIT ?"
-        return self._db.execute(query, (after_id, limit)).fetchall()
-
-    def hit(self, entry_id: int, score: float) -> Hit:
-        path, time, label, *box = self._db.execute(
-            "SELECT path, time, label, x0, y0, x1, y1 FROM entries JOIN files ON files.id = file"
-            " WHERE entries.id = ?",
-            (entry_id,),
-        ).fetchone()
-        return Hit(os.fsdecode(path), score, time, None if label is None else tuple(box), label)
-
-    def _row(self, version: Version) -> tuple[int, int | None] | None:
-        query = "SELECT id, next_tick FROM files WHERE (path, size, mtime_ns, recipe) = (?, ?, ?, ?)"
-        with self._explained():
-            row: tuple[int, int | None] | None = self._db.execute(query, version).fetchone()
-        return row
-
-    def _adopt(self, version: Version) -> int:
-        """Make this the file's only version, and return its id."""
-        if row := self._row(version):
-            return row[0]
-        self._db.execute("DELETE FROM files WHERE path = ?", (version.path,))
-        file = self._db.execute("INSERT INTO files VALUES (NULL, ?, ?, ?, ?, 0)", version).lastrowid
-        assert file is not None
-        return file
-
-    def _is_blank(self) -> bool:
-        return self._db.execute("SELECT 1 FROM sqlite_master").fetchall() == [] and self._format() == (0, 0)
-
-    def _format(self) -> tuple[int, int]:
-        query = "SELECT * FROM pragma_application_id, pragma_user_version"
-        application, version = self._db.execute(query).fetchone()
-        return application, version
-
-    def _create(self) -> None:
-        self._db.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
-        self._db.execute("PRAGMA journal_mode = WAL")
-        with self._transaction("IMMEDIATE"):
-            if self._is_blank():
-                for statement in _SCHEMA:
-                    self._db.execute(statement)
-
-    def _check_format(self) -> None:
-        application, version = self._format()
-        if application != APPLICATION_ID:
-            raise self._foreign()
-        if version > FORMAT_VERSION:
-            raise IndexFileError(
-                f"{self._name}: this index has format {version}, and this gpuworkers reads up to format "
-                f"{FORMAT_VERSION}. Upgrade gpuworkers, or make a new index."
+    def note_failure(self, state: FileState, recipe: str = _NO_RECIPE) -> None:
+        """Drop what an earlier state of the file had, and remember that this one was tried."""
+        with self._database.writing() as db:
+            file = _adopt(db, state, recipe)
+            db.execute(
+                f"UPDATE files SET (next_tick, {_TALLY}) = (0, 0, 0, 0)"
+                " WHERE id = ? AND NOT EXISTS (SELECT 1 FROM entries WHERE file = files.id)",
+                (file,),
             )
 
-    def _foreign(self) -> IndexFileError:
-        return IndexFileError(f"{self._name}: this is not a gpuworkers index. Name another file.")
+    def note_sound_only(self, state: FileState) -> None:
+        with self._database.writing() as db:
+            file = _adopt(db, state, _NO_RECIPE)
+            db.execute("UPDATE files SET sound_only = 1, next_tick = NULL WHERE id = ?", (file,))
 
-    @contextmanager
-    def _transaction(self, kind: str) -> Iterator[None]:
-        with self._explained(), self._db:
-            self._db.execute(f"BEGIN {kind}")
-            yield
+    def note_digest(self, state: FileState, digest: bytes) -> None:
+        with self._database.writing() as db:
+            db.execute("UPDATE files SET digest = ? WHERE id = ?", (digest, _id_of(db, state)))
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.ProgrammingError:
-            raise
-        except sqlite3.DatabaseError as error:
-            if error.sqlite_errorcode == sqlite3.SQLITE_NOTADB:
-                raise self._foreign() from None
-            if error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_CORRUPT:
-                remedy = "Restore it from a backup, or make a new index."
-            else:
-                remedy = (
-                    "An index needs a folder that exists and can be written to, on a local disk with room."
-                )
-            raise IndexFileError(f"{self._name}: {error}. {remedy}") from error
+    def expire(self, paths: Iterable[bytes]) -> None:
+        """Make these files match no recipe. Their entries stay until new ones come."""
+        with self._database.writing() as db:
+            db.executemany("UPDATE files SET recipe = ? WHERE path = ?", ((_NO_RECIPE, p) for p in paths))
+
+    def remove(self, paths: Iterable[bytes]) -> None:
+        with self._database.writing() as db:
+            db.executemany("DELETE FROM files WHERE path = ?", zip(paths))
+
+    def _records(self, condition: str, value: object) -> list[FileRecord]:
+        rows = self._database.rows(
+            f"SELECT path, size, mtime_ns, {_CONTENT} FROM files WHERE {condition}", [value]
+        )
+        records = []
+        for path, size, mtime_ns, recipe, next_tick, digest, sound_only, warning, *counts in rows:
+            state = FileState(path, size, mtime_ns)
+            warning = describe([warning] if warning else [], Tally(*counts))
+            records.append(FileRecord(state, recipe, next_tick, digest, bool(sound_only), warning))
+        return records
+
+
+def check_model(database: Database, model: str) -> None:
+    """Refuse a model other than the one that wrote the first vector."""
+    for (earlier,) in database.rows("SELECT value FROM meta WHERE key = 'model' AND value != ?", [model]):
+        raise IndexFileError(
+            f"{database.name}: this index was made by {earlier}, but the indexer is {model}, and their "
+            "vectors cannot be compared. Run the indexer with the earlier weights, or make a new index."
+        )
+
+
+def _id_of(db: sqlite3.Connection, state: FileState) -> int | None:
+    row = db.execute("SELECT id FROM files WHERE (path, size, mtime_ns) = (?, ?, ?)", state).fetchone()
+    return int(row[0]) if row else None
+
+
+def _adopt(db: sqlite3.Connection, state: FileState, recipe: str) -> int | None:
+    """Make this the only record of the file's path, and return its id."""
+    values = (*state, recipe)
+    db.execute("DELETE FROM files WHERE path = ? AND (size, mtime_ns, recipe) != (?, ?, ?)", values)
+    db.execute(
+        "INSERT OR IGNORE INTO files (path, size, mtime_ns, recipe, next_tick) VALUES (?, ?, ?, ?, 0)", values
+    )
+    return _id_of(db, state)
+
+
+def _copy(db: sqlite3.Connection, source: int) -> int:
+    columns = f"size, mtime_ns, {_CONTENT}"
+    query = f"INSERT INTO files (path, {columns}) SELECT x'', {columns} FROM files WHERE id = ?"
+    file = db.execute(query, (source,)).lastrowid
+    assert file is not None
+    query = f"INSERT INTO entries (file, {_ENTRY}) SELECT ?, {_ENTRY} FROM entries WHERE file = ? ORDER BY id"
+    db.execute(query, (file, source))
+    return file

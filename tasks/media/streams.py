@@ -40,7 +40,7 @@ def is_stream(name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class LiveFrame:
     """A frame as it arrived. Most are dropped, so it is converted only when asked."""
 
     source: str
@@ -61,7 +61,7 @@ class LiveStreams:
         self._timeout = timeout
         self._closed = threading.Event()
         self._changed = threading.Condition()
-        self._newest: dict[str, Snapshot] = {}
+        self._newest: dict[str, LiveFrame] = {}
         self._notices: list[Gap | Failure] = []
         self._outages: dict[str, Gap] = {}
         self._never_seen = dict.fromkeys(self._urls, "no frame came")
@@ -86,7 +86,7 @@ class LiveStreams:
         with self._changed:
             return self._given_up == len(self._urls) and not self._notices
 
-    def take(self, timeout: float | None = None) -> tuple[list[Gap | Failure], list[Snapshot]]:
+    def take(self, timeout: float | None = None) -> tuple[list[Gap | Failure], list[LiveFrame]]:
         """Wait for news. The notices come from before the frames, of which there is at most one a stream."""
         with self._changed:
             self._changed.wait_for(lambda: self._notices or self._newest or self.ended, timeout)
@@ -121,11 +121,11 @@ class LiveStreams:
         while not self._closed.is_set():
             try:
                 offered_tick = None
-                for snapshot in self._read(url, name):
-                    last_seen, back_off = snapshot.time, FIRST_BACK_OFF_SECONDS
-                    if (tick := int(snapshot.time * self._fps)) != offered_tick:
+                for arrival in self._read(url, name):
+                    last_seen, back_off = arrival.time, FIRST_BACK_OFF_SECONDS
+                    if (tick := int(arrival.time * self._fps)) != offered_tick:
                         offered_tick = tick
-                        self._offer(url, snapshot)
+                        self._offer(url, arrival)
             except (av.FFmpegError, ConnectionError) as error:
                 if last_seen is not None:
                     self._note_outage(url, Gap(name, last_seen, last_seen, _cause(error)))
@@ -137,7 +137,7 @@ class LiveStreams:
                 self._closed.wait(back_off)
                 back_off = min(2 * back_off, MAX_BACK_OFF_SECONDS)
 
-    def _read(self, url: str, name: str) -> Iterator[Snapshot]:
+    def _read(self, url: str, name: str) -> Iterator[LiveFrame]:
         with av.open(
             url,
             "r",
@@ -155,7 +155,7 @@ class LiveStreams:
                     return
                 with suppress(av.InvalidDataError):
                     for frame in packet.decode():
-                        yield Snapshot(name, _now(), frame, stream.sample_aspect_ratio)
+                        yield LiveFrame(name, _now(), frame, stream.sample_aspect_ratio)
         raise ConnectionError("the server ended the stream")
 
     def _note_outage(self, url: str, gap: Gap) -> None:
@@ -164,12 +164,12 @@ class LiveStreams:
         if is_new:
             logger.warning("%s: %s. Reconnecting.", gap.source, gap.reason, extra={"action": "stream_lost"})
 
-    def _offer(self, url: str, snapshot: Snapshot) -> None:
+    def _offer(self, url: str, arrival: LiveFrame) -> None:
         with self._changed:
             self._never_seen.pop(url, None)
             if gap := self._outages.pop(url, None):
-                self._notices.append(replace(gap, end=snapshot.time))
-            self._newest[url] = snapshot
+                self._notices.append(replace(gap, end=arrival.time))
+            self._newest[url] = arrival
             self._changed.notify()
 
 

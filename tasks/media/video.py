@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
@@ -15,14 +15,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..sources import MediaError, display_name
-from .containers import Video, open_video
+from . import joins
+from .containers import MP4_FORMAT, Video, measure, open_video
+from .damage import DamageLog
 from .frames import displayed
-from .sampling import Span
+from .sampling import RUN_UP_SECONDS, Span
 
 _TIME_DIGITS = 6
 _FIRST_STEP_BACK_SECONDS = 2
-_PROGRAM_STREAM_RUN_UP_SECONDS = 4
-"""A .mpg file stamps only some of its frames. After a seek, times are guesses until a few have passed."""
+_MIN_HOLE_SECONDS = 0.25
+_MAX_REORDER_PACKETS = 32
+"""No decoder holds a frame back for longer."""
 
 
 class Sample(NamedTuple):
@@ -36,20 +39,34 @@ class _Decoded(NamedTuple):
     frame: av.VideoFrame
     pixel_aspect: Fraction | None
 
-    def sample(self) -> Sample:
-        return Sample(round(float(self.time), _TIME_DIGITS), displayed(self.frame, self.pixel_aspect))
+    def sample(self, path: Path) -> Sample:
+        try:
+            pixels = displayed(self.frame, self.pixel_aspect)
+        except av.FFmpegError:
+            raise MediaError(
+                f"{display_name(path)}: FFmpeg cannot turn its colours ({self.frame.format.name}, matrix "
+                f"{self.frame.colorspace}) into RGB. Export it again in BT.709."
+            ) from None
+        return Sample(round(float(self.time), _TIME_DIGITS), pixels)
 
 
-def read_span(path: Path, span: Span, roots: Iterable[str | os.PathLike[str]] = ()) -> Iterator[Sample]:
-    """Yield the first frame of each of the span's ticks. A tick in which no frame begins gives nothing."""
+def read_span(
+    path: Path, span: Span, roots: Iterable[str | os.PathLike[str]] = (), log: DamageLog | None = None
+) -> Iterator[Sample]:
+    """Yield the first frame of each of the span's ticks. A tick in which no frame begins gives nothing.
+
+    What could not be decoded is noted in `log`.
+    """
+    log = log or DamageLog(span)
     wanted = span.first
-    with closing(_decode_from(path, span.start, tuple(roots))) as frames:
+    with closing(_decode_from(path, span.start, span, tuple(roots), log)) as frames:
         for decoded in frames:
             tick = span.tick(decoded.time)
             if span.stop is not None and tick >= span.stop:
                 return
             if tick >= wanted:
-                yield decoded.sample()
+                log.sampled(tick)
+                yield decoded.sample(path)
                 wanted = tick + 1
                 if wanted == span.stop:
                     return
@@ -57,61 +74,99 @@ def read_span(path: Path, span: Span, roots: Iterable[str | os.PathLike[str]] = 
 
 def read_frame(path: Path, time: float) -> Sample:
     """The frame that `read_span` reported at `time`."""
+    timing = measure(path)
+    span = Span(1, joins=timing.joins, position=timing.position(time))
     earliest = Fraction(time) - Fraction(1, 10**_TIME_DIGITS)
-    with closing(_decode_from(path, Fraction(time), ())) as frames:
+    with closing(_decode_from(path, Fraction(time), span, (), DamageLog(span))) as frames:
         for decoded in frames:
             if decoded.time >= earliest:
-                return decoded.sample()
+                return decoded.sample(path)
     raise MediaError(f"{display_name(path)}: the video ends before {time} s. Index it again if it changed.")
 
 
 def _decode_from(
-    path: Path, start: Fraction, roots: tuple[str | os.PathLike[str], ...]
+    path: Path, start: Fraction, span: Span, roots: tuple[str | os.PathLike[str], ...], log: DamageLog
 ) -> Generator[_Decoded, None, None]:
     """Yield every frame, beginning at or before `start`. A seek may land late, so each one is checked."""
     step_back = 0
-    while step_back < start:
+    while step_back < start and not span.joins:
         with open_video(path, roots) as video:
-            target = start - (_PROGRAM_STREAM_RUN_UP_SECONDS if video.format == "mpeg" else 0)
+            target = start - (RUN_UP_SECONDS if video.format == "mpeg" else 0)
             try:
                 video.seek(target - step_back)
             except av.FFmpegError:
                 break
-            frames = _decode(video, itertools.dropwhile(_needs_earlier_frames, _packets(video)))
-            first = next(frames, None)
-            if first is not None and first.time <= target:
-                yield first
-                yield from frames
+            frames = _decode(video, _packets(video, span, log, from_key_frame=True), log)
+            first = list(itertools.islice(frames, 1))
+            # Where the packets before the target do not decode, going further back would gain nothing.
+            if (first and first[0].time <= target) or log.failed_by(target):
+                yield from itertools.chain(first, frames)
                 return
         step_back = step_back * 4 or _FIRST_STEP_BACK_SECONDS
 
     with open_video(path, roots) as video:
-        frames = _decode(video, _packets(video))
-        if (first := next(frames, None)) is None:
-            raise MediaError(f"{display_name(path)}: no frame of it can be decoded. Copy or export it again.")
-        yield first
-        yield from frames
+        if span.position:
+            video.container.seek(span.position, unsupported_byte_offset=True)
+        yield from _decode(video, _packets(video, span, log, from_key_frame=bool(span.position)), log)
 
 
-def _packets(video: Video) -> Iterator[av.Packet[av.VideoStream]]:
-    return video.container.demux(video.stream)
+def _packets(
+    video: Video, span: Span, log: DamageLog, *, from_key_frame: bool
+) -> Iterator[av.Packet[av.VideoStream]]:
+    """The video track's packets, until well past the span. Stretches that the file has lost are noted."""
+    coverage = joins.Coverage()
+    previous = None
+    past_the_end = 0
+    for packet in joins.restamped(video.packets(), video.stream, span.joins):
+        coverage.add(packet)
+        if packet.stream is not video.stream or not packet.size:
+            continue
+        if packet.dts is not None:
+            time = packet.dts * packet.time_base - video.origin
+            # An MP4 lists every packet, so none can vanish, and it stores them in any order.
+            skipped = coverage.take_skipped() and video.format != MP4_FORMAT
+            if skipped and previous is not None and time - previous > _MIN_HOLE_SECONDS:
+                log.hole(previous, time, video.frame_rate)
+            previous = time
+            past_the_end += span.stop is not None and span.tick(time) >= span.stop
+            if past_the_end > _MAX_REORDER_PACKETS:
+                return
+        from_key_frame = from_key_frame and not packet.is_keyframe
+        if not from_key_frame:
+            yield packet
 
 
-def _needs_earlier_frames(packet: av.Packet[av.VideoStream]) -> bool:
-    return not packet.is_keyframe
-
-
-def _decode(video: Video, packets: Iterable[av.Packet[av.VideoStream]]) -> Iterator[_Decoded]:
+def _decode(video: Video, packets: Iterable[av.Packet[av.VideoStream]], log: DamageLog) -> Iterator[_Decoded]:
     stream = video.stream
     assert stream.time_base
     stamp = None
-    for packet in packets:
-        # Long recordings often hold a damaged packet or two. Players go on to the next, and so do we.
-        with suppress(av.InvalidDataError):
-            for frame in packet.decode():
-                stamp = _avi_stamp(frame, stream, stamp) if video.format == "avi" else frame.pts
-                if stamp is not None:
-                    yield _Decoded(stamp * stream.time_base - video.origin, frame, stream.sample_aspect_ratio)
+    # A broadcast changes the shape of its pixels as it goes, and frames leave the decoder some packets late.
+    aspects: dict[int | None, Fraction | None] = {}
+    for packet in itertools.chain(packets, [None]):
+        time = None if packet is None or packet.is_discard else _time_of(packet, video)
+        try:
+            frames = stream.decode(packet)
+            # A transport stream flags the packet at every join too, so there the decoder is the judge.
+            log.packet(time, damaged=packet is not None and packet.is_corrupt and video.format != "mpegts")
+        except MemoryError:
+            raise
+        except av.FFmpegError:  # Players go on to the next packet, and so do we.
+            log.packet(time, damaged=True)
+            continue
+        if packet is not None and video.format in joins.FORMATS:
+            aspects[packet.pts] = stream.codec_context.sample_aspect_ratio
+        for frame in frames:
+            stamp = _avi_stamp(frame, stream, stamp) if video.format == "avi" else frame.pts
+            if stamp is not None:
+                time = stamp * stream.time_base - video.origin
+                if frame.is_corrupt:
+                    log.packet(time, damaged=True)
+                yield _Decoded(time, frame, aspects.pop(frame.pts, stream.sample_aspect_ratio))
+
+
+def _time_of(packet: av.Packet[av.VideoStream], video: Video) -> Fraction | None:
+    stamp = packet.dts if packet.pts is None else packet.pts
+    return None if stamp is None else stamp * packet.time_base - video.origin
 
 
 def _avi_stamp(frame: av.VideoFrame, stream: av.VideoStream, previous: int | None) -> int | None:

@@ -42,9 +42,28 @@ def write_clip(
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
         if audio:
-            silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * sound), np.float32), "fltp", "mono")
-            silence.sample_rate, silence.pts = 8000, 0
-            container.mux([*audio.encode(silence), *audio.encode()])
+            container.mux(_silence(audio, sound))
+    return path
+
+
+def write_sound(path):
+    with av.open(path, "w") as container:
+        container.mux(_silence(container.add_stream("aac", rate=8000, layout="mono"), 1))
+    return path
+
+
+def _silence(stream, seconds):
+    silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * seconds), np.float32), "fltp", "mono")
+    silence.sample_rate, silence.pts = 8000, 0
+    return [*stream.encode(silence), *stream.encode()]
+
+
+def zero(path, start, stop=1.0):
+    """Blank a share of a file, as a failing disk or an unfinished download leaves it."""
+    content = bytearray(path.read_bytes())
+    first, last = int(start * len(content)), int(stop * len(content))
+    content[first:last] = bytes(last - first)
+    path.write_bytes(content)
     return path
 
 

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.media.library import Library
 from tests.media.pools import StandInPool
 
 
@@ -16,3 +17,8 @@ def pool(shared_site):
 def media(pool):
     """An empty folder that the pool's workers may read."""
     return Path(tempfile.mkdtemp(dir=pool.site.folder / "media"))
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    return Library(tmp_path, monkeypatch)

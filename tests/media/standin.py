@@ -14,6 +14,7 @@ import numpy as np
 from gpuworkers.tasks import app
 from gpuworkers.tasks.images import read_image
 from gpuworkers.tasks.vision.options import Options
+from tests.media.thumbnails import thumbnail, unit_vector
 
 __all__ = ["app"]
 
@@ -59,11 +60,11 @@ class Indexer(StandIn):
     identity = "thumbnail"
 
     def prepare(self, source):
-        return np.asarray(read_image(source, roots=self.media_roots).image.resize((16, 8)), np.float32) + 1
+        return thumbnail(source, self.media_roots)
 
     def embed(self, images):
         self._enter(images)
-        return [thumbnail.ravel() / np.linalg.norm(thumbnail) for thumbnail in images]
+        return [unit_vector(image) for image in images]
 
 
 _ready_made = importlib.import_module("gpuworkers.tasks.app")

@@ -3,13 +3,14 @@
 import os
 import signal
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from tests.media.camera import PASSWORD, Camera
-from tests.media.clips import HEIGHT, RATE, WIDTH, numbered, write_numbered
+from tests.media.clips import HEIGHT, RATE, WIDTH, numbered, write_numbered, write_sound, zero
 from tests.media.pools import json_lines, printed
 from tests.support.waiting import until
 
@@ -39,6 +40,28 @@ def test_good_and_bad_files_come_out_in_order_and_the_status_says_that_some_fail
         "detections": [{"label": "car", "score": 0.95, "box": [30, 48, 40, 96]}],
     }
     assert "c.jpg: the file is empty" in lines[3]["error"]
+
+
+def test_damaged_files_give_what_decodes_with_a_warning_and_the_rest_are_counted(pool, media):
+    zero(write_numbered(media / "a.mp4", 20 * RATE, muxer={"movflags": "faststart"}), 0.6)
+    Image.fromarray(numbered(30)).save(media / "b.jpg")
+    os.truncate(media / "b.jpg", (media / "b.jpg").stat().st_size - 2)
+    part = write_numbered(media / "c.ts", 10 * RATE).read_bytes()
+    (media / "c.ts").write_bytes(part + part)
+    write_sound(media / "memo.mp4")
+    (media / "b.xmp").touch()
+
+    done = pool.site.cli("detect", media, "--json")
+
+    frames = Counter(Path(line["source"]).name for line in json_lines(done))
+    assert (frames["b.jpg"], frames["c.ts"]) == (1, 20)
+    assert done.stderr.splitlines() == [
+        "Passed over: 1 .mp4, 1 .xmp.",
+        "The pool is ready.",
+        f"Warning: {media}/a.mp4: {20 - frames['a.mp4']} of 20 sampled frames are lost to damage.",
+        f"Warning: {media}/b.jpg: the file is cut off, and none of the picture is missing. "
+        "Copy it again if you can.",
+    ]
 
 
 def test_one_video_is_shared_among_the_workers_and_each_frame_comes_once(pool, media):

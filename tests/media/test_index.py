@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from tests.media.clips import RATE, numbered, write_numbered
+from tests.media.clips import RATE, numbered, write_numbered, write_sound, zero
 from tests.media.pools import json_lines
 from tests.support.waiting import until
 
@@ -59,9 +59,72 @@ def test_frames_and_objects_are_found_by_a_picture_of_them(pool, media, index, u
         "box": None,
         "label": None,
     }
-    assert (tmp_path / "hits.html").read_text().count("<img") == 1 + len(hits) == 4
+    assert len(hits) == 3
+    assert f'href="{clip.as_uri()}#t=9"' in (tmp_path / "hits.html").read_text()
     assert len(cars) == 13
     assert {"time": None, "box": [100, 48, 110, 96]} in [{"time": c["time"], "box": c["box"]} for c in cars]
+
+
+def test_labels_need_no_picture_and_no_pool_and_moments_are_the_default_outside_json(
+    media, index, update, site, tmp_path
+):
+    clip = write_numbered(media / "clip.mp4", 4 * RATE)
+    photo(media / "photo.png", 30)
+    update()
+    search = ("search", "--index", index, "--labels", "car,cta")
+
+    listing = site.cli(*search)
+    hits = json_lines(site.cli(*search, "--json", "--html", tmp_path / "hits.html"))
+    moments = json_lines(site.cli(*search, "--json", "--moments"))
+
+    assert listing.stdout.splitlines() == [
+        f"0.950  {media}/photo.png: car in [30, 48, 40, 96]",
+        f"0.950  {clip} at 0:00.00: car in [0, 48, 10, 96] (4 hits from 0:00.00 to 0:03.00)",
+    ]
+    assert listing.stderr == "The index holds no 'cta'. It has: car.\n"
+    assert [list(hit) for hit in hits] == [["source", "score", "time", "box", "label"]] * 5
+    assert [(each["start"], each["end"], each["hits"]) for each in moments] == [(None, None, 1), (0, 3, 4)]
+    assert (tmp_path / "hits.html").read_text().count("<img") == 2
+    assert site.cli("search", "--index", index).returncode == 2
+    assert not (site.folder / "home" / "broker").exists()
+
+
+def test_a_run_accounts_for_every_file(pool, media, index, update):
+    photo(media / "kept.png", 0)
+    photo(media / "old.png", 1)
+    update()
+    (media / "old.png").rename(media / "moved.png")
+    photo(media / "new.png", 2)
+    zero(write_numbered(media / "damaged.mp4", 20 * RATE, muxer={"movflags": "faststart"}), 0.6)
+    write_sound(media / "memo.mp4")
+    (media / "notes.txt").touch()
+    (media / "empty.jpg").touch()
+
+    done = pool.site.cli("index", media, "--index", index)
+
+    frames = sum(path.endswith(b"damaged.mp4") and label is None for path, _, label, *_ in entries(index))
+    assert done.stdout == (
+        "Files: 1 indexed, 1 moved or copied, 1 unchanged, 1 partly read, 0 removed, 1 failed. "
+        f"New entries: {2 + 2 * frames}. Passed over: 1 .mp4, 1 .txt.\n"
+    )
+    warning = f"{media}/damaged.mp4: {20 - frames} of 20 sampled frames are lost to damage."
+    assert f"Warning: {warning}" in done.stderr
+    again = update(status=1)
+    assert again["partly_read"] == [{"source": str(media / "damaged.mp4"), "warning": warning}]
+    assert (again["unchanged"], again["entries"], again["passed_over"]) == (3, 0, {".mp4": 1, ".txt": 1})
+
+
+def test_pruning_an_empty_mount_point_is_refused_until_it_is_confirmed(pool, media, index, update):
+    photo(media / "a.png", 0)
+    update()
+    (media / "a.png").unlink()
+
+    refused = pool.site.cli("index", media, "--index", index, "--prune")
+    assert (refused.returncode, len(entries(index))) == (1, 2)
+    assert f"would remove 1 of 1 files and 2 of 2 entries: 1 in {media}." in refused.stderr
+
+    confirmed = pool.site.cli("index", media, "--index", index, "--prune", "--confirm-prune")
+    assert (confirmed.returncode, confirmed.stderr, entries(index)) == (0, f"Removed {media}/a.png\n", [])
 
 
 def test_an_objects_vector_is_that_of_its_crop(pool, media, index, update, tmp_path):
@@ -104,8 +167,8 @@ def test_a_second_run_calls_no_model_and_needs_no_pool_even_with_bad_files_about
 
 def test_only_new_and_changed_files_are_done_and_what_they_had_is_dropped(media, index, update):
     write_numbered(media / "changed.mp4", 10 * RATE)
-    for name in ("kept.png", "gone.png", "spoiled.png"):
-        photo(media / name, 0)
+    for number, name in enumerate(("kept.png", "gone.png", "spoiled.png"), start=10):
+        photo(media / name, number)
     update()
     write_numbered(media / "changed.mp4", RATE)
     photo(media / "new.png", 1)
@@ -200,4 +263,5 @@ def test_the_python_example_in_the_manual_runs(pool, media):
     assert done.returncode == 0, done.stderr
     assert "footage/clip.mp4 0.52 [(13, 48, 23, 96)]" in done.stdout
     assert "1 indexed" in done.stdout
+    assert "footage/clip.mp4 0.0 0.0" in done.stdout
     assert (media / "hits.html").read_text().count("<img") == 3

@@ -2,8 +2,11 @@ import base64
 import io
 import os
 from html.parser import HTMLParser
+from pathlib import Path
+from urllib.parse import unquote_to_bytes, urlsplit
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from gpuworkers.tasks.media.drawing import MAX_DRAWN_SIDE_PIXELS, DrawingFolder, annotated
@@ -15,11 +18,13 @@ from tests.media.clips import number_of, write_numbered
 class Page(HTMLParser):
     def __init__(self, markup):
         super().__init__()
-        self.tags, self.text, self.images = set(), "", []
+        self.tags, self.text, self.images, self.links = set(), "", [], []
         self.feed(markup)
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
+        if tag == "a":
+            self.links.append(dict(attributes)["href"])
         if tag == "img":
             data = base64.b64decode(dict(attributes)["src"].partition(",")[2])
             self.images.append(np.asarray(Image.open(io.BytesIO(data))))
@@ -76,6 +81,19 @@ def test_file_names_stay_text_in_the_sheet_whether_or_not_the_file_is_there(tmp_
     assert not page.tags & {"script", "iframe", "i"}
     assert page.text.count('"><script>\\xff&amp;.png') == 2
     assert "<iframe>.mp4: No such file" in page.text
+
+
+@pytest.mark.parametrize(
+    "name", [b'/a" onclick="x', b"/what?#t=9 100%.mp4", b"/caf\xe9\n.mp4", b"javascript:alert(1)"]
+)
+@pytest.mark.parametrize(
+    ("time", "fragment"), [(None, ""), (0, "t=0"), (10, "t=10"), (12345.52, "t=12345.52")]
+)
+def test_a_hit_links_to_its_file_at_its_time_whatever_the_name_holds(name, time, fragment):
+    (link,) = Page(contact_sheet([Hit(os.fsdecode(name), 1, time, None, None)])).links
+    parts = urlsplit(link)
+    assert (parts.scheme, parts.netloc, parts.query, parts.fragment) == ("file", "", "", fragment)
+    assert unquote_to_bytes(parts.path) == os.fsencode(Path.cwd() / os.fsdecode(name))
 
 
 def test_times_read_as_in_a_player():

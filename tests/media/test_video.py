@@ -22,7 +22,6 @@ FRAMES = 300
 B_FRAMES = {"x264-params": "keyint=40:bframes=3:b-adapt=0:scenecut=0"}
 OPEN_GOP = {"x264-params": B_FRAMES["x264-params"] + ":open-gop=1"}
 LATE = range(100 * RATE, 100 * RATE + FRAMES)
-FASTSTART = {"movflags": "faststart"}
 KINDS = {
     "plain.mp4": {"options": B_FRAMES},
     "late.mp4": {"options": B_FRAMES, "stamps": LATE},
@@ -136,13 +135,10 @@ def test_a_damaged_packet_costs_only_the_frames_near_it(tmp_path):
     assert times_and_numbers(by_spans(path, 1))[4:] == [(second, second * RATE) for second in range(4, 12)]
 
 
-@pytest.mark.parametrize(
-    ("name", "muxer"), [("a.mp4", None), ("b.mp4", FASTSTART), ("c.mkv", None), ("d.avi", None)]
-)
-def test_a_cut_off_video_fails_by_name(tmp_path, name, muxer):
-    path = write_numbered(tmp_path / name, FRAMES, muxer=muxer)
+def test_a_video_that_has_lost_its_index_fails_by_name(tmp_path):
+    path = write_numbered(tmp_path / "a.mp4", FRAMES)
     os.truncate(path, path.stat().st_size * 2 // 3)
-    with pytest.raises(MediaError, match=f"{name}: .*cut off"):
+    with pytest.raises(MediaError, match=r"a\.mp4: .*cut off"):
         measure(path)
 
 

@@ -1,0 +1,174 @@
+"""Decides what becomes of each file in a run of `index`. This needs no worker, and changes no entry."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from ..detector import DEFAULT_THRESHOLD
+from ..images import read_image
+from ..sources import MediaError
+from .detection import checked_query
+from .identity import Digests, Matcher
+from .inputs import MediaFile, examine
+from .pruning import check_safe, find_gone
+from .results import SEEN_TWICE, Failure, PartlyRead
+from .sampling import DEFAULT_FPS, check_fps
+from .store import FileRecord, FileState, Reuse, Store
+from .walking import Listing, Paths, listed, suffix_of, walk
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How files are indexed. A file that was indexed in another way is done again."""
+
+    fps: float = DEFAULT_FPS
+    objects: bool = True
+    threshold: float = DEFAULT_THRESHOLD
+
+    def __post_init__(self) -> None:
+        check_fps(self.fps)
+        checked_query(self.threshold, None)
+
+    @cached_property
+    def for_photos(self) -> str:
+        return self._stored(None)
+
+    @cached_property
+    def for_videos(self) -> str:
+        return self._stored(float(self.fps))
+
+    def for_file(self, file: MediaFile) -> str:
+        """Only the settings that bear on this file, as the index stores them."""
+        return self.for_photos if file.timing is None else self.for_videos
+
+    def _stored(self, fps: float | None) -> str:
+        return json.dumps({"fps": fps, "threshold": float(self.threshold) if self.objects else None})
+
+
+@dataclass
+class Plan:
+    """Each file that the walk met is in exactly one of the fields from `todo` to `passed_over`."""
+
+    recipe: Recipe
+    reindex: bool = False
+    todo: dict[MediaFile, FileState] = field(default_factory=dict)
+    twins: list[tuple[Listing, Reuse]] = field(default_factory=list)
+    """New files that will get a copy of the entries of one in `todo`."""
+    moved: int = 0
+    unchanged: int = 0
+    partly_read: list[PartlyRead] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    passed_over: Counter[str] = field(default_factory=Counter)
+
+    reuses: list[Reuse] = field(default_factory=list)
+    spoiled: list[FileState] = field(default_factory=list)
+    """Files among the failures, whose earlier entries no longer stand."""
+    sound_only: list[FileState] = field(default_factory=list)
+    unhashed: list[FileState] = field(default_factory=list)
+    """Indexed files that the index has no digest of yet."""
+    gone: list[bytes] = field(default_factory=list)
+    digests: Digests = field(default_factory=Digests)
+
+
+def make_plan(
+    store: Store,
+    paths: Paths,
+    recipe: Recipe,
+    *,
+    prune: bool = False,
+    confirm_prune: bool = False,
+    reindex: bool = False,
+) -> Plan:
+    """A file whose size and time are as they were is not opened. Raises `PruneRefused`."""
+    roots = listed(paths)
+    plan = Plan(recipe, reindex)
+    planner = _Planner(plan, store)
+    settled = store.wholly_read(planner.recipes)
+    present: set[bytes] = set()
+    for listing in walk(roots, plan.passed_over):
+        if isinstance(listing, Failure):
+            plan.failures.append(listing)
+        elif listing.real_path in present:
+            plan.passed_over[SEEN_TWICE] += 1
+        else:
+            present.add(listing.real_path)
+            if (listing.real_path, listing.size, listing.mtime_ns) in settled:
+                plan.unchanged += 1
+            else:
+                planner.place(listing)
+
+    moves = {each.source: each.target for each in plan.reuses if not each.copy}
+    redone = {state.path for state in plan.todo.values()}
+    unhashed = (moves.get(state, state) for state in store.without_digest())
+    plan.unhashed = [state for state in unhashed if state.path in present and state.path not in redone]
+    if prune or confirm_prune:
+        entries = store.entry_counts()
+        plan.gone = find_gone(roots, entries.keys() - present - {state.path for state in moves})
+        if confirm_prune:  # A folder that is being forgotten has not failed by being missing.
+            plan.failures = [each for each in plan.failures if not find_gone([each.source], plan.gone)]
+        else:
+            check_safe(roots, plan.gone, present, entries)
+    return plan
+
+
+class _Planner:
+    """Places the files that are new, changed, unfinished or damaged."""
+
+    def __init__(self, plan: Plan, store: Store) -> None:
+        self._plan = plan
+        self._store = store
+        self._matcher = Matcher(store, plan.digests, self._is_current)
+        self.recipes = () if plan.reindex else (plan.recipe.for_photos, plan.recipe.for_videos)
+
+    def place(self, listing: Listing) -> None:
+        plan = self._plan
+        state = FileState(listing.real_path, listing.size, listing.mtime_ns)
+        record = self._record_of_content(state)
+        if record and record.sound_only and not listing.named:
+            plan.passed_over[suffix_of(listing.path)] += 1
+        elif record is None or not self._is_current(record):
+            self._place_unfinished(listing, state, record)
+        elif record.warning:
+            plan.partly_read.append(PartlyRead.of(listing.path, record.warning))
+        elif record.state.path == state.path:
+            plan.unchanged += 1
+        else:
+            plan.moved += 1
+
+    def _is_current(self, record: FileRecord) -> bool:
+        return record.next_tick is None and record.recipe in self.recipes
+
+    def _record_of_content(self, state: FileState) -> FileRecord | None:
+        own = self._store.record(state.path)
+        if own and own.state == state:
+            return own
+        if (match := self._matcher.earlier_record(state, own)) is None:
+            return None
+        record, copy = match
+        self._plan.reuses.append(Reuse(record.state, state, copy))
+        return record
+
+    def _place_unfinished(self, listing: Listing, state: FileState, record: FileRecord | None) -> None:
+        plan = self._plan
+        file = examine(listing)
+        if isinstance(file, MediaFile) and file.timing is None and record and record.next_tick == 0:
+            # It failed before. Trying it here spares every later run a pool for the sake of one bad photo.
+            try:
+                read_image(file.path)
+            except MediaError as error:
+                file = Failure.of(file.path, error)
+        if file is None:
+            plan.passed_over[suffix_of(listing.path)] += 1
+            plan.sound_only.append(state)
+        elif isinstance(file, Failure):
+            plan.failures.append(file)
+            if record is None:
+                plan.spoiled.append(state)
+        elif (record is None or record.next_tick is None) and (twin := self._matcher.earlier_twin(state)):
+            plan.twins.append((listing, Reuse(twin, state, copy=True)))
+        else:
+            goes_on = record and record.recipe == plan.recipe.for_file(file) and not plan.reindex
+            plan.todo[replace(file, first_tick=(record.next_tick or 0) if record and goes_on else 0)] = state

@@ -1,0 +1,64 @@
+"""The tasks behind video detection and indexing. Importing this needs no ML or media package.
+
+Each is sent a `ReadRequest`. The worker decodes it in `prepare`, on a thread ahead of the model.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING, Any
+
+from ..app import detector, gpu, indexer
+from ..detector import DEFAULT_THRESHOLD
+from .messages import DetectedSpan, Embedded, ReadRequest
+
+if TYPE_CHECKING:
+    from ..detector.model import Detector
+    from ..indexer.model import Indexer
+    from .loading import Loaded
+
+
+def _load(request: ReadRequest, *, model: Detector | Indexer) -> Loaded:
+    from .loading import load
+
+    return load(request, model)
+
+
+@gpu.task(model=detector, name="gpuworkers.tasks.detect_span", prepare=_load)
+def detect_span(
+    model: Detector,
+    span: Loaded,
+    *,
+    threshold: float = DEFAULT_THRESHOLD,
+    labels: list[str] | None = None,
+) -> DetectedSpan | list[dict[str, Any]]:
+    images = [whole for _, (whole, *_) in span.pictures]
+    found = model.detect(images, threshold=threshold, labels=labels)
+    frames = [{**each, "time": time} for (time, _), each in zip(span.pictures, found, strict=True)]
+    return frames if span.tally is None else DetectedSpan(frames=frames, tally=list(span.tally))
+
+
+@gpu.task(model=indexer, name="gpuworkers.tasks.embed_span", prepare=_load)
+def embed_span(model: Indexer, span: Loaded) -> Embedded:
+    [reply] = _embed(model, [span])
+    if span.tally is not None:
+        reply["tally"] = list(span.tally)
+    return reply
+
+
+@gpu.task(model=indexer, name="gpuworkers.tasks.embed_photo", prepare=_load, batch=8)
+def embed_photo(model: Indexer, photos: list[Loaded]) -> list[Embedded]:
+    return _embed(model, photos)
+
+
+def _embed(model: Indexer, batch: list[Loaded]) -> list[Embedded]:
+    """Everything goes through the model in one call, and is then dealt back out."""
+    images = [image for loaded in batch for _, images in loaded.pictures for image in images]
+    vectors = iter(model.embed(images) if images else ())
+    return [
+        Embedded(
+            model=model.identity,
+            pictures=[(time, list(itertools.islice(vectors, len(each)))) for time, each in loaded.pictures],
+        )
+        for loaded in batch
+    ]

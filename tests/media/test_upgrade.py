@@ -1,0 +1,120 @@
+"""An index of format 1 keeps every entry.
+
+`format1/` holds a small library, the index that release 0.1.0 (commit d255079) wrote of it with the stand-in
+models, and the hits that its `search --json` gave for `numbered(100)`.
+Only the library's place is changed here.
+"""
+
+import itertools
+import json
+import multiprocessing
+import os
+import shutil
+import signal
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from gpuworkers.tasks import Index
+from gpuworkers.tasks.media.database import Database
+from gpuworkers.tasks.media.searching import Searcher
+from tests.media.clips import numbered
+from tests.media.thumbnails import thumbnail, unit_vector
+
+FIXTURE = Path(__file__).with_name("format1")
+INDEXED_AT = "/tmp/format1"
+MTIME_NS = 1_700_000_000_500_000_000
+ENTRIES = "SELECT id, file, time, label, x0, y0, x1, y1, vector FROM entries"
+
+
+@pytest.fixture(autouse=True)
+def released(library, tmp_path):
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    for path in library.root.rglob("*"):
+        os.utime(path, ns=(MTIME_NS, MTIME_NS))
+    library.sql("UPDATE files SET path = CAST(replace(path, ?, ?) AS BLOB)", INDEXED_AT, str(tmp_path))
+    assert library.sql("PRAGMA user_version") == [(1,)]
+
+
+def assert_gives_the_released_hits(library, renamed=("", "")):
+    lines = (
+        (FIXTURE / "hits.jsonl").read_text().replace(*renamed).replace(INDEXED_AT, str(library.root.parent))
+    )
+    expected = [json.loads(line) for line in lines.splitlines()]
+    with closing(Database(library.index_path, create=False)) as database:
+        hits = Searcher(database).search(unit_vector(thumbnail(numbered(100))), top=99)
+    assert len(hits) == 26
+    assert [hit.as_json() for hit in hits] == [
+        each | {"score": pytest.approx(each["score"], abs=2e-5)} for each in expected
+    ]
+
+
+def test_it_is_searched_as_it_stands(library):
+    before = library.index_path.read_bytes()
+    assert_gives_the_released_hits(library)
+    with Index(library.index_path) as index:
+        cars = index.search(labels=["car"], moments=True)
+    assert [(each.score, each.hits) for each in cars] == [(0.9, 1), (0.9, 1), (0.9, 1), (0.9, 10)]
+    assert library.index_path.read_bytes() == before
+
+
+def test_an_update_upgrades_it_with_nothing_embedded_and_its_files_are_then_known_by_content(library):
+    before = library.sql(ENTRIES)
+
+    report = library.update()
+
+    assert (report.unchanged, len(report.failures), library.embedded) == (4, 1, [])
+    assert (library.sql("PRAGMA user_version"), library.sql(ENTRIES)) == ([(2,)], before)
+    assert_gives_the_released_hits(library)
+    shutil.copytree(library.root / "trip", library.root / "rome", copy_function=shutil.copy)
+    shutil.rmtree(library.root / "trip")
+    assert (library.update().moved, library.embedded) == (3, [])
+    assert_gives_the_released_hits(library, ("/trip/", "/rome/"))
+
+
+def test_a_folder_that_was_renamed_before_the_upgrade_is_not_embedded_either(library):
+    (library.root / "trip").rename(library.root / "rome")
+    assert (library.update().moved, library.embedded) == (3, [])
+    assert_gives_the_released_hits(library, ("/trip/", "/rome/"))
+
+
+def test_a_file_that_was_copied_before_the_upgrade_is_not_embedded_either(library):
+    shutil.copy(library.root / "trip/clip.mp4", library.root / "again.mp4")
+    assert (library.update().moved, library.embedded) == (1, [])
+
+
+def _update_until_killed(library, statement):
+    connect, count = sqlite3.connect, itertools.count()
+
+    def trace(_):
+        if next(count) == statement:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def traced(*arguments, **options):
+        db = connect(*arguments, **options)
+        db.set_trace_callback(trace)
+        return db
+
+    sqlite3.connect = traced
+    library.update()
+
+
+@pytest.mark.slow
+def test_a_kill_before_any_statement_of_the_upgrade_loses_nothing(library):
+    original, entries, formats = library.index_path.read_bytes(), library.sql(ENTRIES), set()
+    for statement in itertools.count():
+        library.index_path.write_bytes(original)
+        child = multiprocessing.get_context("fork").Process(
+            target=_update_until_killed, args=(library, statement)
+        )
+        child.start()
+        child.join()
+        if child.exitcode == 0:
+            break
+        assert child.exitcode == -signal.SIGKILL
+        formats.update(library.sql("PRAGMA user_version"))
+        assert_gives_the_released_hits(library)
+        assert (library.update().unchanged, library.embedded, library.sql(ENTRIES)) == (4, [], entries)
+    assert formats == {(1,), (2,)}
