@@ -18,6 +18,7 @@ from typing import Any
 import kombu
 import redis
 from celery.backends.redis import SentinelBackend
+from kombu.connection import ConnectionPool, PooledConnection
 from kombu.transport.redis import Transport
 from redis.sentinel import SentinelManagedConnection
 
@@ -130,11 +131,27 @@ def _following_transport(stock: Any) -> Any:
 
 
 class _Connection(kombu.Connection):
-    """A subclass, since kombu's pools clone a connection from its class."""
+    """A subclass, so that its clones and the members of its pools behave alike."""
+
+    def Pool(self, limit: int | None = None, **options: Any) -> Any:
+        return _Pool(self, limit, **options)
 
     def get_transport_cls(self) -> Any:
         stock = super().get_transport_cls()
         return _following_transport(stock) if issubclass(stock, Transport) else stock
+
+
+class _PooledConnection(_Connection, PooledConnection):
+    pass
+
+
+class _Pool(ConnectionPool):
+    """Celery's producers, which send every task, draw their connections from here."""
+
+    def new(self) -> Any:
+        connection = super().new()
+        connection.__class__ = _PooledConnection
+        return connection
 
 
 def follow_failovers(connection: Any) -> Any:

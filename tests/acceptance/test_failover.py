@@ -4,7 +4,8 @@ import itertools
 import json
 import signal
 import threading
-from concurrent.futures import ThreadPoolExecutor
+import uuid
+from multiprocessing.pool import ThreadPool
 
 import pytest
 
@@ -97,8 +98,8 @@ def test_no_accepted_task_is_lost_when_an_operator_fails_over_under_load(site, s
         lengths = itertools.takewhile(lambda _: not stop.wait(0.005), itertools.count())
         return list(shop.size.imap("x" * length for length in lengths))
 
-    with ThreadPoolExecutor() as threads:
-        sending, mapping = threads.submit(send), threads.submit(bulk)
+    with ThreadPool(2) as threads:  # Daemons, so that an imap which never ends cannot hold up the run.
+        sending, mapping = threads.apply_async(send), threads.apply_async(bulk)
         try:
             until(lambda: len(accepted) > 50)
             group.fail_over()
@@ -106,13 +107,28 @@ def test_no_accepted_task_is_lost_when_an_operator_fails_over_under_load(site, s
             until(lambda: len(accepted) > enough)
         finally:
             stop.set()
-        sending.result()
-        assert mapping.result(60) == list(range(len(mapping.result())))
+        sending.get(60)
+        assert mapping.get(60) == list(range(len(mapping.get())))
 
     def missing():
         return [result.id for result, length in accepted if stored(group, result) != length]
 
     until(lambda: not missing(), every=0.5)
+
+
+def test_every_client_waits_for_the_replicas_after_each_write(site, start):
+    """A failover alone may miss a client that does not wait, since the window lasts one second."""
+    group, shop = start(sentinels=1)
+    writes = {
+        "sender": lambda: shop.size.delay("abc"),
+        "broker": lambda: site.runtime.connect().redis.pipeline().set("key", 1).get("key").execute(),
+        "backend": lambda: shop.app.backend.mark_as_done(uuid.uuid4().hex, 1),
+    }
+    for name, write in writes.items():
+        group.master.config_resetstat()
+        for _ in range(50):
+            write()
+        assert group.master.info("commandstats")["cmdstat_wait"]["calls"] >= 50, name
 
 
 def test_doctor_asks_for_the_settings_that_make_a_failover_safe(site, start):

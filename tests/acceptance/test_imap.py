@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 
 import numpy as np
 import pytest
@@ -247,10 +247,12 @@ class ByHand:
 @pytest.fixture
 def by_hand(site, monkeypatch):
     monkeypatch.setattr("gpuworkers.client.imap.FILL_SECONDS", 60)
-    worker, sender = ByHand(site), ThreadPoolExecutor(1)
-    worker.imap = lambda items: sender.submit(list, worker.shop.add.imap(items, return_exceptions=True))
+    worker, sender = ByHand(site), ThreadPool(1)
+    worker.imap = lambda items: sender.apply_async(
+        list, [worker.shop.add.imap(items, return_exceptions=True)]
+    )
     yield worker
-    sender.shutdown(wait=False)
+    sender.terminate()
 
 
 def test_a_worker_that_cannot_decode_a_message_fails_the_items_that_have_no_answer(by_hand):
@@ -262,7 +264,7 @@ def test_a_worker_that_cannot_decode_a_message_fails_the_items_that_have_no_answ
     by_hand.take()
     by_hand.reply([80, 90])
     expected = ["undecodable"] * 2 + ["20"] + ["undecodable"] * 5 + ["80", "90"]
-    assert list(map(str, results.result(30))) == expected
+    assert list(map(str, results.get(30))) == expected
 
 
 def test_a_value_or_an_error_that_the_sender_cannot_decode_fails_alone(by_hand):
@@ -271,7 +273,7 @@ def test_a_value_or_an_error_that_the_sender_cannot_decode_fails_alone(by_hand):
     unknown = [{"__gpuworkers__": 99}, {"__type__": "only in the worker", "__value__": 1}]
     no_exception = {"exc_module": "builtins", "exc_type": "int", "exc_message": [], "traceback": ""}
     by_hand.reply([0, *unknown, None, None, 5], {"3": no_exception, "4": "damaged"})
-    assert [type(each) for each in results.result(30)] == [int, *[PayloadError] * 4, int]
+    assert [type(each) for each in results.get(30)] == [int, *[PayloadError] * 4, int]
 
 
 @pytest.mark.parametrize("text", ["[1, 0, [cut", "[2, 0, [1, 2], {}, 0, null]", "[1, 0, 7, {}, 0, null]"])
@@ -279,7 +281,7 @@ def test_a_reply_that_cannot_be_read_fails_its_own_chunk(by_hand, text):
     results = by_hand.imap(range(2))
     by_hand.take()
     by_hand.redis.rpush(f"gpuworkers:1:replies:{by_hand.chunk['stream']}", text)
-    assert [type(each) for each in results.result(30)] == [PayloadError] * 2
+    assert [type(each) for each in results.get(30)] == [PayloadError] * 2
 
 
 def test_what_is_sent_again_is_what_the_input_first_gave(by_hand):
@@ -288,7 +290,7 @@ def test_what_is_sent_again_is_what_the_input_first_gave(by_hand):
     by_hand.redis.flushall()
     assert as_numbers(by_hand.take()) == [(n, n, n) for n in range(8)]
     by_hand.reply(list(range(8)))
-    assert results.result(30) == list(range(8))
+    assert results.get(30) == list(range(8))
 
 
 def test_all_that_a_killed_sender_leaves_goes_within_minutes(pool, monkeypatch):
