@@ -110,10 +110,13 @@ def warn(warning: PartlyRead) -> None:
 
 
 def say(text: str, *, error: bool = False) -> None:
-    """Print a line that may hold file names, and so control codes or bytes that are not UTF-8."""
+    print(printable(text), file=sys.stderr if error else sys.stdout, flush=True)
+
+
+def printable(text: str) -> str:
+    """For a line that may hold file names, and so control codes or bytes that are not UTF-8."""
     text = os.fsencode(text).decode(errors="backslashreplace")
-    escaped = "".join(repr(char)[1:-1] if unicodedata.category(char) == "Cc" else char for char in text)
-    print(escaped, file=sys.stderr if error else sys.stdout, flush=True)
+    return "".join(repr(char)[1:-1] if unicodedata.category(char) == "Cc" else char for char in text)
 
 
 def write_sheet(path: Path, hits: Sequence[Hit], query: Path | None) -> None:

@@ -44,6 +44,7 @@ def command(
         from gpuworkers.tasks.media.database import Database
         from gpuworkers.tasks.media.indexing import carry_out
         from gpuworkers.tasks.media.planning import Recipe, make_plan
+        from gpuworkers.tasks.media.pruning import PruneRefused
         from gpuworkers.tasks.media.store import Store
 
     def tell(news: object) -> None:
@@ -52,8 +53,13 @@ def command(
     recipe = Recipe(fps, not no_objects, threshold)
     with closing(Database(index_path, create=True)) as database:
         store = Store(database)
-        with _media.progress_bar("Scanning"):
-            plan = make_plan(store, paths, recipe, prune=prune, confirm_prune=confirm_prune, reindex=reindex)
+        try:
+            with _media.progress_bar("Scanning"):
+                plan = make_plan(
+                    store, paths, recipe, prune=prune, confirm_prune=confirm_prune, reindex=reindex
+                )
+        except PruneRefused as refusal:
+            raise click.ClickException(_media.printable(str(refusal))) from None
         if plan.unhashed:
             tell(f"Reading {len(plan.unhashed)} indexed files once, so that they are known if they move.")
         models = ["indexer"] if no_objects else ["detector", "indexer"]

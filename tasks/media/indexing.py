@@ -35,10 +35,8 @@ def carry_out(
     run.copy_to_twins()
 
     # Removals come last, so that an index which refuses this indexer has lost nothing by then.
-    for state in plan.spoiled:
+    for state in [*plan.spoiled, *(plan.todo[file] for file in run.failed)]:
         store.note_failure(state)
-    for file in run.failed:
-        store.note_failure(plan.todo[file], plan.recipe.for_file(file))
     for state in plan.sound_only:
         store.note_sound_only(state)
     store.remove(plan.gone)

@@ -144,10 +144,10 @@ class Store:
             db.executemany("DELETE FROM files WHERE path = ?", [row[:1] for row in parked])
             db.executemany("UPDATE files SET (path, size, mtime_ns) = (?, ?, ?) WHERE id = ?", parked)
 
-    def note_failure(self, state: FileState, recipe: str = _NO_RECIPE) -> None:
-        """Drop what an earlier state of the file had, and remember that this one was tried."""
+    def note_failure(self, state: FileState) -> None:
+        """Remember that this state of the file was tried. It keeps its entries, and an earlier one's go."""
         with self._database.writing() as db:
-            file = _adopt(db, state, recipe)
+            file = _id_of(db, state) or _adopt(db, state, _NO_RECIPE)
             db.execute(
                 f"UPDATE files SET (next_tick, {_TALLY}) = (0, 0, 0, 0)"
                 " WHERE id = ? AND NOT EXISTS (SELECT 1 FROM entries WHERE file = files.id)",

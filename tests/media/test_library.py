@@ -78,6 +78,19 @@ def test_a_file_that_moves_while_the_options_change_is_embedded_and_leaves_no_de
     assert library.numbers() == {"b.jpg": 1}
 
 
+@pytest.mark.parametrize("options", [{"reindex": True}, {"objects": False}])
+def test_a_disk_that_goes_away_while_files_are_done_again_costs_no_entry(library, options):
+    library.photo("a.jpg", 1)
+    library.update()
+    away = library.root.with_name("away")
+
+    report = library.update(on_progress=lambda done, _: done or library.root.rename(away), **options)
+
+    assert (len(report.failures), library.numbers()) == (1, {"a.jpg": 1})
+    away.rename(library.root)
+    assert library.update(objects=False).indexed == 1
+
+
 NAMES = st.sampled_from(["a.jpg", "b.jpg", "c.jpg", "d.jpg"])
 CHANGES = st.tuples(
     st.sampled_from(["write", "write", "move", "copy", "delete"]), NAMES, NAMES, st.integers(1, 4)
