@@ -79,6 +79,8 @@ class Payloads:
         if where == IN_REDIS:
             broker = self._broker()
             data: bytes | None = broker.redis.get(broker.keys("payload", name))
+            if data is None and broker.has_sentinel:  # A master that was just replaced still answers reads.
+                data = broker.run("read_payload", name)
             if data is None:
                 raise PayloadError(f"Payload {name} has expired, or Redis has lost it. Send the task again.")
             return data
