@@ -12,7 +12,7 @@ import gpuworkers
 
 clock = [0.0]
 
-@gpu.model(memory="2GiB", framework="torch")
+@gpu.model(memory="2GiB", overhead="128MiB", framework="torch")
 def ranker(slot):
     import torch
     note("load", package=str(Path(gpuworkers.__file__).parent))
