@@ -13,9 +13,11 @@ from gpuworkers import GpuPool
 
 from ..harness.journal import Journal
 from ..harness.recipe import Recipe
+from .schedule import FaultKind
 from .workflows import ANSWER_LENGTH, mix
 
 TASK = "mix"
+QUEUE = "gpu.mixer"
 TASK_SECONDS = 0.01
 BATCH = 8
 _RAISING_TASK, _ERRBACK = "raising", "errback"
@@ -26,17 +28,21 @@ HANDLERS = ("on_success", "after_return", "on_failure", _ERRBACK)
 class Setup:
     builder: str
     worker_flags: tuple[str, ...]
-    queue: str
     needs_fresh_workers: bool = False
     """Whether to start a worker when work stalls after the last fault."""
+    spared: tuple[FaultKind, ...] = ()
 
 
 SETUPS = {
-    "gpuworkers": Setup(f"{__name__}:pool_app", ("--model", "mixer"), "gpu.mixer"),
+    "gpuworkers": Setup(f"{__name__}:pool_app", ("--model", "mixer")),
     # Prefork gives it a child to lose, as gpuworkers has. A running worker looks for abandoned messages
-    # only every 100 s, but a new one looks at once.
+    # only every 100 s, but a new one looks at once. Some malformed messages end each worker that fetches
+    # them and then come back, which would leave nothing else to count.
     "celery": Setup(
-        f"{__name__}:stock_app", ("--pool=prefork", "--concurrency=1"), "celery", needs_fresh_workers=True
+        f"{__name__}:stock_app",
+        ("--pool=prefork", "--concurrency=1"),
+        needs_fresh_workers=True,
+        spared=(FaultKind.MALFORMED_MESSAGES,),
     ),
 }
 

@@ -18,7 +18,7 @@ from gpuworkers.broker.keys import FORMAT_VERSION
 from ..harness.journal import Journal
 from ..harness.rig import Rig, open_rig
 from ..harness.waiting import until
-from .apps import BATCH, HANDLERS, SETUPS, TASK, call_with_raising_handler
+from .apps import BATCH, HANDLERS, QUEUE, SETUPS, TASK, call_with_raising_handler
 from .malformed import malformed_messages
 from .schedule import Fault, FaultKind, Layout, Schedule
 from .servers import Servers
@@ -57,7 +57,9 @@ def run_trial(system: str, schedule: Schedule, lease: float, logs: Path | None) 
     started = time.monotonic()
     with open_rig(fsync="always", logs=logs and logs / system / schedule.layout) as rig:
         trial = _Trial(rig, system, schedule, lease)
-        struck = sum(trial.strike(fault) for fault in schedule.faults)
+        struck = sum(
+            trial.strike(fault) for fault in schedule.faults if fault.kind not in SETUPS[system].spared
+        )
         trial.finish_work()
         return Outcome(
             schedule.layout,
@@ -184,8 +186,8 @@ class _Trial:
             send(f"raising-{len(self._raising)}-{handler}", handler)
 
     def _push_malformed_messages(self) -> None:
-        messages = malformed_messages(f"malformed-{len(self._malformed)}", self._setup.queue)
-        self._servers.push(self._setup.queue, list(messages.values()))
+        messages = malformed_messages(f"malformed-{len(self._malformed)}", QUEUE)
+        self._servers.push(QUEUE, list(messages.values()))
         self._malformed += messages
 
     def _await_victim(self, fault: Fault) -> Victim | None:
