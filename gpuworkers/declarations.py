@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from inspect import Parameter
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from .errors import ConfigError
@@ -37,6 +38,8 @@ class TaskSpec:
     function: Callable[..., Any]
     bind: bool = False
     batch: int | None = None
+    batch_sizes: tuple[int, ...] = ()
+    """The only lengths that the function is given, in rising order. With none, it is given any."""
     max_wait: float = 0.0
     prepare: Callable[..., Any] | None = None
     example: Callable[[], Any] | None = None
@@ -56,6 +59,11 @@ class TaskSpec:
             if self.max_wait:
                 raise ConfigError(f"{self.name}: max_wait= waits for a fuller batch, so it needs batch=.")
             return
+        if self.batch > self.within_sizes(self.batch):
+            raise ConfigError(
+                f"{self.name}: batch={self.batch} is longer than all of batch_sizes={self.batch_sizes}. "
+                "Add it to them, or leave batch= out."
+            )
         if self.bind:
             raise ConfigError(
                 f"{self.name}: bind=True cannot go with batch=, since a batch has no single request. "
@@ -130,6 +138,19 @@ class TaskSpec:
             raise TypeError(f"prepare= of {self.name} must return a tuple of {len(row)} arguments.")
         return tuple(value)
 
+    def within_sizes(self, batch: int) -> int:
+        """`batch`, or the longest of `batch_sizes` if that is shorter."""
+        return min(batch, self.batch_sizes[-1]) if self.batch_sizes else batch
+
+    def padded_length(self, items: int) -> int:
+        return next((size for size in self.batch_sizes if size >= items), items)
+
+    def smaller_batch(self, items: int) -> int:
+        """How many items to try at once after `items` have run out of memory."""
+        if not self.batch_sizes:
+            return (items + 1) // 2
+        return max((size for size in self.batch_sizes if size < items), default=1)
+
     def example_row(self) -> tuple[Any, ...]:
         assert self.example is not None
         value = self.example()
@@ -142,6 +163,9 @@ class TaskSpec:
         if self.batch is None:
             (row,) = rows
             return [self.function(*((task, model) if self.bind else (model,)), *row, **shared)]
+        items = len(rows)
+        # Each a copy of its own, since the function may change its inputs in place.
+        rows = [*rows, *(self.copy_of(rows[-1]) for _ in range(self.padded_length(items) - items))]
         values: Sequence[Any] = self.function(model, *map(list, zip(*rows, strict=True)), **shared)
         # A set has no order, and a table iterates over its columns.
         is_unordered = isinstance(values, str | bytes | Mapping | Set) or hasattr(values, "columns")
@@ -154,4 +178,17 @@ class TaskSpec:
                 f"{self.name} returned {len(values)} results for {len(rows)} items. It must return one entry "
                 "an item, and not one an output: for (boxes, scores), return list(zip(boxes, scores))."
             )
-        return values
+        if self.batch_sizes and self._looks_like_outputs(values):
+            raise TypeError(
+                f"{self.name} returned a {type(values).__name__} that may hold one entry an output, and not "
+                "one an item. Return an array or nested lists; for two outputs, list(zip(boxes, scores))."
+            )
+        # Trimmed on the host, since slicing a tensor would compile once for each length.
+        return values if len(rows) == items else list(islice(capture(values), items))
+
+    def _looks_like_outputs(self, values: Sequence[Any]) -> bool:
+        """Without padding, a shorter batch tells the two shapes apart. With it, there may be none shorter."""
+        if isinstance(values, tuple):
+            return True
+        is_shortest = isinstance(values, list) and len(values) == self.batch_sizes[0] > 1
+        return is_shortest and all(getattr(each, "ndim", 0) and len(each) == len(values) for each in values)

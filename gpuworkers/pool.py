@@ -14,7 +14,7 @@ from .client.wiring import wire
 from .declarations import Model, TaskSpec
 from .errors import ConfigError, suggest
 from .runtime import Runtime
-from .settings.schema import DEFAULT_OVERHEAD_BYTES, MODEL_KEYS, check_table
+from .settings.schema import MODEL_KEYS, check_table, parse_batch_sizes
 from .settings.units import parse_duration
 from .slot import Slot
 from .worker.entry import offer_gpu_workers
@@ -22,6 +22,8 @@ from .worker.entry import offer_gpu_workers
 M = TypeVar("M")
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_TASK_KEYS = {"max_wait": parse_duration, "batch": MODEL_KEYS["batch"], "batch_sizes": parse_batch_sizes}
 
 
 class _PlainDecorator(Protocol):
@@ -81,6 +83,11 @@ class GpuPool:
     def task(self, *, model: Model[Any] | str, batch: int, **options: Any) -> _BatchDecorator: ...
 
     @overload
+    def task(
+        self, *, model: Model[Any] | str, batch_sizes: Sequence[int], **options: Any
+    ) -> _BatchDecorator: ...
+
+    @overload
     def task(self, *, model: Model[Any] | str, bind: Literal[True], **options: Any) -> _BoundDecorator: ...
 
     @overload
@@ -91,6 +98,7 @@ class GpuPool:
         *,
         model: Model[Any] | str,
         batch: int | None = None,
+        batch_sizes: Sequence[int] | None = None,
         bind: bool = False,
         max_wait: float | str = 0,
         prepare: Callable[..., Any] | None = None,
@@ -101,6 +109,7 @@ class GpuPool:
 
         With `batch`, the function gets up to that many calls at once, as one list a positional parameter,
         and returns a list of the same length. It waits up to `max_wait` seconds for a fuller batch.
+        With `batch_sizes`, each batch is padded to the next of those lengths, and its result is trimmed.
         `prepare` turns one call's arguments into what the function gets, on threads ahead of the model.
         `example` gives one call's arguments, for warm-up and for `gpuworkers profile`.
         """
@@ -112,8 +121,13 @@ class GpuPool:
 
         def declare(function: Callable[..., Any]) -> Any:
             name = options.get("name") or self.app.gen_task_name(function.__name__, function.__module__)
-            given = {"max_wait": max_wait} | ({} if batch is None else {"batch": batch})
-            checked = check_table(given, {"max_wait": parse_duration, "batch": MODEL_KEYS["batch"]}, name)
+            batching = {"batch": batch, "batch_sizes": batch_sizes}
+            given = {"max_wait": max_wait} | {
+                key: value for key, value in batching.items() if value is not None
+            }
+            checked = check_table(given, _TASK_KEYS, name)
+            if batch_sizes is not None:
+                checked.setdefault("batch", checked["batch_sizes"][-1])
             spec = TaskSpec(
                 name=name,
                 model=model_name,
@@ -142,17 +156,15 @@ class GpuPool:
     ) -> Iterator[Slot]:
         """Take a slot for this process, which must not have started CUDA yet.
 
-        It waits its turn for room, or with `wait=False` raises `NoRoomError`. Frameworks are capped
-        through the environment, and the one named by `framework` is also capped directly.
+        It waits its turn for room, or with `wait=False` raises `NoRoomError`. Every framework is capped,
+        and the one named by `framework` is also started and checked to have the card.
         """
         from .slots.reserve import reserve
 
         given = {"memory": memory, "framework": framework} | (
             {} if overhead is None else {"overhead": overhead}
         )
-        checked: dict[str, Any] = {"overhead": DEFAULT_OVERHEAD_BYTES} | check_table(
-            given, MODEL_KEYS, "reserve"
-        )
+        checked = check_table(given, MODEL_KEYS, "reserve")
         with reserve(self._runtime, name, wait=wait, **checked) as slot:
             yield slot
 

@@ -86,7 +86,7 @@ class Runtime:
         """The most items in one call of the task's function."""
         if spec.batch is None:
             return 1
-        return int(self.settings.models.get(spec.model, {}).get("batch", spec.batch))
+        return spec.within_sizes(self.settings.models.get(spec.model, {}).get("batch", spec.batch))
 
 
 def runtime_of(app: Any) -> Runtime:

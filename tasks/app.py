@@ -55,7 +55,9 @@ def _example() -> bytes:
     return (Path(__file__).parent / "samples" / "coffee.png").read_bytes()
 
 
-@gpu.task(model=detector, name="gpuworkers.tasks.detect", batch=8, prepare=_prepare, example=_example)
+@gpu.task(
+    model=detector, name="gpuworkers.tasks.detect", batch_sizes=(1, 4, 8), prepare=_prepare, example=_example
+)
 def detect(
     model: Detector,
     image: list[Prepared],
@@ -67,7 +69,13 @@ def detect(
     return model.detect(image, threshold=threshold, labels=labels)
 
 
-@gpu.task(model=indexer, name="gpuworkers.tasks.embed", batch=64, prepare=_prepare, example=_example)
+@gpu.task(
+    model=indexer,
+    name="gpuworkers.tasks.embed",
+    batch_sizes=(1, 8, 32, 64),
+    prepare=_prepare,
+    example=_example,
+)
 def embed(model: Indexer, image: list[Prepared]) -> list[NDArray[np.float32]]:
     """Describe one image as a unit vector. It takes what `detect` takes."""
     return model.embed(image)

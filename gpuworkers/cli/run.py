@@ -95,7 +95,7 @@ def _enforced(process: "subprocess.Popen[bytes]", booking: Booking) -> int:
             status = process.wait(POLL_SECONDS)
             booking.warn_if_unenforced()
             return status
-    raise OutOfMemoryError(overrun)
+    raise OutOfMemoryError(f"{booking.request.name} {overrun}. Raise --memory or --overhead.")
 
 
 def _in_foreground() -> bool:

@@ -11,6 +11,7 @@ from ..scheduling.accounting import Card
 from ..slot import Slot
 from . import ADAPTERS, cuda
 from .caps import Limits
+from .caps.environment import held_pin
 from .caps.limits import VARIABLE as LIMITS_VARIABLE
 from .caps.torch import with_option
 
@@ -74,8 +75,8 @@ def pin_this_process(slot: Slot, changes: Changes, remedy: str) -> None:
 
 def require_pin() -> None:
     """Raise if something has changed the pin by a way that `os.environ` does not guard."""
-    pin, found = os.environ.get("CUDA_VISIBLE_DEVICES"), cuda.pin_as_cuda_sees_it()
-    if found != pin:
+    pin, found = held_pin(), cuda.pin_as_cuda_sees_it()
+    if pin is not None and found != pin:
         raise DeviceError(
             f"The app, its hook or a library changed CUDA_VISIBLE_DEVICES from {pin!r} to {found!r}, so the "
             "model may not be on the card that it booked. Remove that, and choose cards with `gpus`."

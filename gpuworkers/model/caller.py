@@ -100,7 +100,7 @@ class Caller:
             with suppress(Exception):
                 self._adapter.trim()
             if len(items) > 1:
-                self.limits[call.spec.name] = half
+                self.limits[call.spec.name] = half = call.spec.smaller_batch(len(items))
             else:
                 self._oversized = True
                 items[0].error = self.too_large(call.spec, text)
@@ -122,7 +122,7 @@ class Caller:
             with _soft_limit(call.soft_limit):
                 returned = spec.call(call.task, self._model, [item.row for item in items], shared)
             if spec.batch is not None and spec.name not in self._itemwise:
-                if _may_be_outputs(returned):
+                if _may_be_outputs(returned, spec.padded_length(len(items))):
                     return _AmbiguousShapeError()
                 self._itemwise.add(spec.name)
             values = list(returned if call.stored_at_once else capture(returned))
@@ -153,15 +153,17 @@ class Caller:
             self._adapter.probe()
         except Exception:
             self.broken = _described(after)
+        if self._adapter.is_fatal(after):
+            self.broken = _described(after)
 
 
-def _may_be_outputs(returned: Sequence[Any]) -> bool:
+def _may_be_outputs(returned: Sequence[Any], length: int) -> bool:
     """`(boxes, scores)` has the right length for a batch of two. Only a smaller batch can tell them apart."""
     if len(returned) == 1:
         return False
     first = next(iter(returned))
     is_column = isinstance(first, list | tuple) or bool(getattr(first, "ndim", 0))
-    return isinstance(returned, tuple) or (is_column and len(first) == len(returned))
+    return isinstance(returned, tuple) or (is_column and len(first) == length)
 
 
 def _ran_out_of_memory(error: Exception) -> bool:

@@ -1,7 +1,9 @@
 """Runs the startup hook in a process that has been pinned and capped."""
 
+import logging
 import os
 import signal
+import sys
 import traceback
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +16,10 @@ from ..runtime import Runtime
 from ..settings.units import format_size
 from ..slot import Slot
 from .protocol import LoadFailed
+
+logger = logging.getLogger(__name__)
+
+_KERAS_BACKENDS = ("tensorflow", "jax", "torch")
 
 
 def adapter_for(slot: Slot) -> Framework:
@@ -28,6 +34,7 @@ def load_model(runtime: Runtime, slot: Slot) -> object:
     model = runtime.models[slot.name](replace(slot, options=runtime.model(slot.name).options))
     require_pin()
     adapter_for(slot).verify(model)
+    _warn_of_keras_elsewhere(slot)
     runtime.loaded[slot.name] = model
     for spec in runtime.tasks_of(slot.name):
         if spec.example is not None:
@@ -37,6 +44,18 @@ def load_model(runtime: Runtime, slot: Slot) -> object:
             if isinstance(value, Exception):
                 raise value
     return model
+
+
+def _warn_of_keras_elsewhere(slot: Slot) -> None:
+    """Only a warning, since a library may have imported Keras for a model that does not use it."""
+    if slot.gpu is None or slot.framework not in _KERAS_BACKENDS or "keras" not in sys.modules:
+        return
+    if (backend := sys.modules["keras"].backend.backend()) != slot.framework:
+        logger.warning(
+            "%s is capped as a %s model, but its Keras runs on %s, uncapped or on the CPU. "
+            "Set KERAS_BACKEND.",
+            *(slot.name, slot.framework, backend),
+        )
 
 
 def load_failure(slot: Slot, error: BaseException) -> LoadFailed:

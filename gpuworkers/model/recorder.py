@@ -10,7 +10,7 @@ from typing import Any
 from celery import states
 from celery.app import trace
 from celery.app.task import Context
-from celery.exceptions import Ignore, Reject
+from celery.exceptions import Ignore, Reject, TaskPredicate
 from kombu.utils import json
 from kombu.utils.encoding import safe_repr
 
@@ -105,7 +105,7 @@ class Recorder:
             with suppress(NotImplementedError, AttributeError):
                 if task.backend.get_state(request["id"]) == states.SUCCESS:
                     raise Ignore
-        raise item.error
+        raise _with_text(item.error)
 
     def reply(self, chunk: Chunk, items: Sequence[Item], seconds: float) -> Outcome:
         try:
@@ -122,7 +122,9 @@ class Recorder:
         packer = runtime.payloads.packer()
         values = [packer.pack(item.value) if item.error is None else None for item in items]
         errors = {
-            str(i): describe_error(item.error) for i, item in enumerate(items) if item.error is not None
+            str(i): describe_error(_with_text(item.error))
+            for i, item in enumerate(items)
+            if item.error is not None
         }
         payload = through_outage(lambda: runtime.payloads.store(packer, STREAM_SECONDS))
         reply = Reply(chunk["first"], values, errors, seconds, payload)
@@ -133,6 +135,14 @@ class Recorder:
     def _batch_clock(self) -> float:
         """Jumps by the batch's time within each traced body, so that Celery logs the true runtime."""
         return time.monotonic() + self._model_seconds
+
+
+def _with_text(error: Exception) -> Exception:
+    """Only an exception's `args` reach the caller, and TensorFlow's errors keep their text elsewhere."""
+    with suppress(Exception):  # An exception's own `__str__` may raise.
+        if not error.args and not isinstance(error, TaskPredicate) and (text := str(error)):
+            error.args = (text,)
+    return error
 
 
 def _result_text(value: Any, limit: int) -> str:

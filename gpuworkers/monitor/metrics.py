@@ -28,6 +28,7 @@ _CARD_GAUGES = (
 _SLOT_GAUGES = (
     ("slot_reserved_bytes", "bytes", "Memory that a model or job has reserved on the card."),
     ("slot_held_bytes", "held_bytes", "Memory that it really holds there."),
+    ("slot_excess_bytes", "excess_bytes", "Memory that it holds beyond what it booked."),
 )
 _MODEL_GAUGES = (
     ("model_waiting", "waiting", "Messages waiting for a worker."),

@@ -97,7 +97,8 @@ def describe_card(account: Account, host: str | None) -> dict[str, Any]:
         "used_bytes": card.used,
         "utilisation": card.utilisation,
         "slots": [
-            {"name": each.name, "bytes": each.size, "held_bytes": each.held} for each in account.claims
+            {"name": each.name, "bytes": each.size, "held_bytes": each.held, "excess_bytes": each.excess}
+            for each in account.claims
         ],
     }
 

@@ -47,6 +47,11 @@ def card_view(gpu: dict[str, Any]) -> Text:
     for name, size, character, style in parts:
         if size:
             view.append(f"\n{character} ", style).append(f"{name} {format_size(size)}")
+    for slot in gpu["slots"]:
+        if slot["excess_bytes"]:
+            view.append(
+                f"\n{slot['name']} holds {format_size(slot['excess_bytes'])} more than it booked.", "yellow"
+            )
     return view.append("\n")
 
 

@@ -117,7 +117,9 @@ class _Profiler:
         try:
             with self._loaded(cap) as trial:
                 self._load_seconds = trial.load_seconds
-                for size in advice.batch_sizes(self._request.max_batch if spec.batch else 1):
+                most = self._request.max_batch if spec.batch else 1
+                listed = sorted({min(size, most) for size in spec.batch_sizes})
+                for size in listed or advice.batch_sizes(most):
                     points.append(trial.measure(self._workload(spec, size, self._request.seconds)))
                     self._say(f"  Batch {size}: {points[-1].rate:,.1f} items a second.")
                     if advice.has_levelled_off(_rates(points)):
@@ -191,7 +193,7 @@ class _Profiler:
         points = []
         with self._loaded(cap) as trial:
             for spec in self._specs:
-                full = batch if spec.batch and batch else 1
+                full = spec.within_sizes(batch) if spec.batch and batch else 1
                 for short in sorted({1, full // 2 + 1} - {full}):
                     trial.measure(self._workload(spec, short, 0))
                 points.append(trial.measure(self._workload(spec, full, seconds)))

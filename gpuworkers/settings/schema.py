@@ -122,6 +122,12 @@ def parse_memory(value: object) -> int:
     return size
 
 
+def parse_batch_sizes(value: object) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple | range) or not value:
+        raise ConfigError(f"expected a list of lengths, such as (1, 8, 32), not {value!r}.")
+    return tuple(sorted(set(map(whole_number(1), value))))
+
+
 def _duration_from(least: float) -> Parser:
     def parse(value: object) -> float:
         if (seconds := parse_duration(value)) < least:

@@ -170,7 +170,7 @@ class Booking:
             }
 
     def overrun(self) -> str | None:
-        """With `enforce`, why the loaded process must be ended, if NVML shows it past its slot."""
+        """With `enforce`, if NVML shows the loaded process past its slot: how to report its end."""
         request, loaded, usages = self.request, self._loaded, self._usage
         if not request.enforce or loaded is None:
             return None
@@ -181,10 +181,9 @@ class Booking:
             self._enforcement_known |= held is not None
             if held is not None and held > request.size:
                 return (
-                    f"{request.name} held {held // MiB:,} MiB on {card.label}, past its slot of "
-                    f"{request.size // MiB:,} MiB (memory {format_size(request.memory)} + overhead "
-                    f"{format_size(request.overhead)}), and was ended since `enforce` is on. "
-                    "Raise its `memory` or `overhead`, or make it use less."
+                    f"was ended by `enforce` for holding {held // MiB:,} MiB on {card.label}, past its "
+                    f"slot of {request.size // MiB:,} MiB (memory {format_size(request.memory)} + "
+                    f"overhead {format_size(request.overhead)})"
                 )
         listed = bool(self.cards) and all(self._inventory.lists_processes(card.uuid) for card in self.cards)
         if not listed or time.monotonic() - since >= SETTLE_SECONDS:

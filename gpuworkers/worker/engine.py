@@ -248,7 +248,7 @@ class Engine:
 
     def _publish(self, state: ModelState) -> None:
         if state is ModelState.READY and self._runner is not None:
-            self._keeping.submit(self._keeper.booking.loaded, self._runner.pid)
+            self._keeping.submit(self._keeper.loaded, self._runner.pid)
         elif state is ModelState.STOPPING:
             self._keeping.submit(self._keeper.booking.emptied)
         if state in (ModelState.READY, ModelState.PARKED) and not self.registration.served:

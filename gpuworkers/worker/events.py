@@ -113,6 +113,15 @@ class ProcessStarted:
 
 
 @dataclass(frozen=True)
+class Measured:
+    """With `enforce`, NVML's figure for a loaded process has been compared with its slot."""
+
+    pid: int
+    overrun: str | None = None
+    """If it is past its slot, how it is said to have exited, with both figures."""
+
+
+@dataclass(frozen=True)
 class ProcessExited:
     how: str
     """Such as "was killed by SIGSEGV"."""
@@ -135,4 +144,5 @@ class Shutdown:
 
 _OfTasks = Exchanged | ExchangeFailed | Reported | ChordsChecked | Revoke | RateLimits | Recalled | HandedOn
 _OfTheSlot = LeaseLapsed | SlotAnswered | StepDownAnswered | SlotReleased | SlotWanted | SlotLost
-Event = Begin | Tick | _OfTasks | _OfTheSlot | ProcessStarted | Report | ProcessExited | Restart | Shutdown
+_OfTheProcess = ProcessStarted | Report | Measured | ProcessExited
+Event = Begin | Tick | _OfTasks | _OfTheSlot | _OfTheProcess | Restart | Shutdown

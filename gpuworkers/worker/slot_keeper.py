@@ -22,7 +22,7 @@ from ..scheduling.accounting import Card
 from ..settings.units import format_size
 from ..slot import Slot
 from ..slots.booking import Answer, Booking, SlotRequest
-from .events import Event, SlotAnswered, SlotLost, SlotReleased, StepDownAnswered
+from .events import Event, Measured, SlotAnswered, SlotLost, SlotReleased, StepDownAnswered
 from .options import Options
 from .process import ModelProcess, ModelRunner
 from .solo import SoloRunner
@@ -53,11 +53,13 @@ class SlotKeeper:
             cards=self.inventory.select([options.gpu] if options.gpu else model.gpus),
             prefer=options.planned,
             most_replicas=model.replicas.max if options.standby else None,
+            enforce=model.enforce,
         )
         self.booking = Booking(runtime, self.inventory, inbox.holder, request)
         self.slot: Slot | None = None
         self.queue: str | None = None
         """That of the slot's card."""
+        self._pid: int | None = None
         self._runtime = runtime
         self._broker = runtime.connect()
         self._worker = worker
@@ -101,8 +103,14 @@ class SlotKeeper:
         self.slot = self.queue = None
         self._post(SlotReleased())
 
+    def loaded(self, pid: int) -> None:
+        self._pid = pid
+        self.booking.loaded(pid)
+        self._measure()
+
     def upkeep(self, *, lapsed: bool = False) -> None:
         """A slot on the CPU has no entry in the ledger whose absence would show that the lease `lapsed`."""
+        self._measure()
         with suppress(DeviceError, *REDIS_ERRORS):  # The readings and the lease report those.
             if not (self.booking.retake() if lapsed else self.booking.upkeep()):
                 self._post(SlotLost())
@@ -125,6 +133,10 @@ class SlotKeeper:
         return ModelProcess(
             Boot(self._origin, self.slot, worker.hostname, worker.loglevel, worker.logfile), cards
         )
+
+    def _measure(self) -> None:
+        if self.booking.request.enforce and self._pid is not None:
+            self._post(Measured(self._pid, self.booking.overrun()))
 
     def _workers_here(self) -> int:
         """Those that are loaded now, or those expected, since a thread count cannot be changed later."""

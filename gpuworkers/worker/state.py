@@ -7,12 +7,12 @@ works out from the state alone what is due, so the order in which events arrive 
 import itertools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from logging import ERROR, INFO, WARNING
 from typing import Any
 
-from ..errors import ConfigError, GpuWorkersError, LoadError, NoRoomError
+from ..errors import ConfigError, GpuWorkersError, LoadError, NoRoomError, OutOfMemoryError
 from ..model import protocol
 from ..scheduling import batching, blame
 from ..scheduling.admission import MIN_STAY_SECONDS
@@ -107,6 +107,9 @@ class _Process:
     ending: Cause | None = None
     """Why it is about to exit, if that is known."""
     overdue: _Batch | None = None
+    was_within_slot: bool = False
+    """With `enforce`, it gets no task until then, so that none is blamed for what the hook took."""
+    overrun: str | None = None
     expected_to_exit: bool = False
     killed: bool = False
     outage: str | None = None
@@ -360,6 +363,8 @@ class WorkerState:
     def _may_stage(self, process: _Process) -> bool:
         running, storing = process.running, process.storing
         if self.model is not READY or process.staged or process.ending or process.outage:
+            return False
+        if self._settings.enforce and not process.was_within_slot:
             return False
         if process.allowance <= 0 or not self._due(self._paused_until):
             return False
@@ -730,6 +735,19 @@ class WorkerState:
         self._log(ERROR, f"The CUDA context of {self._settings.name} is broken, after {event.reason}")
         self._process.ending = self._process.ending or Cause.BROKEN_CONTEXT
 
+    def _on_measured(self, event: events.Measured) -> None:
+        process = self._process
+        if process is None or process.pid != event.pid or process.killed:
+            return
+        if event.overrun is None:
+            process.was_within_slot = True
+        elif self._solo or not process.was_within_slot:
+            message = f"Model {self._settings.name!r} {event.overrun}. Raise its `memory` or `overhead`."
+            self._fail((OutOfMemoryError if process.was_within_slot else LoadError)(message))
+        else:
+            process.overrun, process.ending = event.overrun, process.ending or Cause.CRASH
+            self._kill(process)
+
     def _on_outage(self, event: protocol.Outage) -> None:
         assert self._process is not None
         self._process.outage = event.error
@@ -738,6 +756,7 @@ class WorkerState:
     def _on_process_exited(self, event: events.ProcessExited) -> None:
         process, self._process, name = self._process, None, self._settings.name
         assert process is not None
+        event = replace(event, how=process.overrun or event.how)
         was_revoked = process.running is not None and process.running.terminate_with is not None
         cause = (
             Cause.ORDERED if self._cold else process.ending or (Cause.ORDERED if was_revoked else Cause.CRASH)
@@ -810,6 +829,7 @@ _HANDLERS: Mapping[type, Any] = {
     events.SlotWanted: WorkerState._on_slot_wanted,
     events.SlotLost: WorkerState._on_slot_lost,
     events.ProcessStarted: WorkerState._on_process_started,
+    events.Measured: WorkerState._on_measured,
     events.ProcessExited: WorkerState._on_process_exited,
     events.Restart: WorkerState._on_restart,
     events.Shutdown: WorkerState._on_shutdown,

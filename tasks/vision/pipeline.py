@@ -21,6 +21,13 @@ from .resize import Resize, placement
 from .runtime import Runtime
 
 
+class _Shared(Prepared):
+    """Nothing changes it, so it is its own copy. That is how the padding of a task's batch is recognised."""
+
+    def __deepcopy__(self, memo: object) -> _Shared:
+        return self
+
+
 @dataclass(frozen=True)
 class _Running:
     output: Tensor
@@ -55,10 +62,19 @@ class Pipeline:
         }
 
     def prepare(self, source: Source) -> Prepared:
-        return self._reader.read(source)
+        return _Shared(**vars(self._reader.read(source)))
 
     def run(self, items: Sequence[Prepared]) -> list[NDArray[np.float32]]:
-        """The network's output for each item, in order."""
+        """The network's output for each item, in order.
+
+        An item that is repeated as padding runs once. Images of several shapes make several batches, so
+        each of those is padded here, and only where a new length would cost a compilation.
+        """
+        distinct = {id(item): item for item in items}
+        outputs = dict(zip(distinct, self._run_each(list(distinct.values())), strict=True))
+        return [outputs[id(item)] for item in items]
+
+    def _run_each(self, items: Sequence[Prepared]) -> list[NDArray[np.float32]]:
         outputs: dict[int, NDArray[np.float32]] = {}
         running: deque[tuple[Sequence[int], _Running]] = deque()
 

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.cards import GiB
+from tests.support.cards import GiB, overgrown_job
 from tests.support.site import BIN
 from tests.support.waiting import PATIENCE_SECONDS, free_port, until
 from tests.support.web import Scrape, await_server, client
@@ -98,6 +98,12 @@ def test_flower_learns_the_card_cap_and_state_of_a_worker_that_starts_after_it(p
     facts = until(known)
     assert facts["gpu"] == pool.cards.uuids[0]
     assert (facts["memory-cap"], facts["memory-fraction"], facts["batch-limit"]) == ("2 GiB", 0.25, 8)
+
+
+def test_the_gpus_page_shows_what_a_job_holds_beyond_its_booking(pool):
+    assert "more than it booked" not in pool.http.get("/gpus").raise_for_status().text
+    with overgrown_job(pool.site):
+        until(lambda: "512 MiB more than it booked" in pool.http.get("/gpus").text)
 
 
 def test_during_a_long_task_ping_answers_and_flower_shows_the_worker_online_and_the_task_started(pool):

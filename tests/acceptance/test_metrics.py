@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tests.support.cards import GiB, MiB
+from tests.support.cards import GiB, MiB, overgrown_job
 from tests.support.waiting import PATIENCE_SECONDS, until
 from tests.support.web import Scrape, client
 
@@ -83,6 +83,12 @@ def test_a_model_with_no_worker_shows_its_backlog_under_its_exact_name(pool):
     assert value("gpuworkers_model_waiting", model=ODD_MODEL) == 1
     assert value("gpuworkers_model_workers", model=ODD_MODEL, state="ready") == 0
     assert value("gpuworkers_queue_waiting", model=ODD_MODEL) == 1
+
+
+def test_what_a_job_holds_beyond_its_booking_is_measured(pool):
+    with overgrown_job(pool.site) as name:
+        assert until(lambda: Scrape(pool.http).value("gpuworkers_slot_excess_bytes", slot=name)) == 512 * MiB
+        assert Scrape(pool.http).value("gpuworkers_slot_excess_bytes", slot="ranker") == 0
 
 
 def test_a_killed_model_process_counts_as_a_restart(pool):

@@ -178,7 +178,7 @@ def test_enforce_ends_the_job_that_is_past_its_slot_with_both_numbers_and_no_oth
     past = hog(site, "go", 1537 * MiB, "--enforce")
 
     assert past.wait() == 1
-    assert "held 1,537 MiB on GPU 0, past its slot of 1,536 MiB" in past.output
+    assert "holding 1,537 MiB on GPU 0, past its slot of 1,536 MiB" in past.output
     assert (cards.held(), slots(site, cards)) == ([3584 * MiB], [2])
     site.release("go")
     assert (within.wait(), tolerated.wait(), within.output) == (0, 0, "")

@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support.cards import GiB, MiB
+from tests.support.cards import STANDINS, GiB, MiB
 from tests.support.waiting import is_running, until
 
 APP = """
@@ -174,6 +174,19 @@ def test_a_library_that_changes_the_pin_in_native_code_fails_the_load(site):
     assert "changed CUDA_VISIBLE_DEVICES from 'GPU-1a" in refusal(site.start_worker("net"))
 
 
+def test_keras_on_another_framework_than_the_capped_one_draws_a_warning(site):
+    site.cards(12, torch=True)
+    (site.folder / "keras.py").write_text("class backend:\n    backend = lambda: 'jax'")
+    site.env["PYTHONPATH"] += f":{site.folder}"
+    site.redis()
+    site.app("""
+        @gpu.model(memory="3GiB", framework="torch")
+        def net(slot):
+            import keras
+    """)
+    assert "net is capped as a torch model, but its Keras runs on jax" in site.worker("net").output
+
+
 def test_require_gpu_turns_the_cpu_into_an_error(site):
     site.configure("[pool]\nrequire_gpu = true")
     shop(site)
@@ -241,6 +254,30 @@ def test_a_real_framework_that_cannot_use_the_card_is_an_error(site, framework):
     assert "cannot use the card" in worker.output.rpartition("Error: Model")[2]
     assert not site.notes("load")
     assert not site.server.keys("*slots*")
+
+
+def test_onnx_runtime_finds_cuda_from_pip_and_a_failed_provider_never_moves_it_to_the_cpu(site):
+    site.cards(12)
+    site.env["PYTHONPATH"] += f":{STANDINS / 'cuda_onnxruntime'}"
+    site.redis()
+    app = site.app("""
+        @gpu.model(memory="1GiB", framework="onnxruntime")
+        def net(slot):
+            import onnxruntime
+            return onnxruntime.InferenceSession("net.onnx", providers=slot.onnxruntime_kwargs()["providers"])
+
+        @gpu.task(model=net)
+        def run(session, fail=False):
+            return [session.run(fail), os.getpid()]
+    """)
+    site.worker("net")
+    provider, pid = app.run.delay().get(30)
+
+    with pytest.raises(Exception, match="CUDNN failure"):
+        app.run.delay(fail=True).get(30)
+
+    until(lambda: not is_running(pid))
+    assert provider == app.run.delay().get(30)[0] == "CUDAExecutionProvider"
 
 
 def test_under_solo_a_module_that_has_started_cuda_is_an_error(site):

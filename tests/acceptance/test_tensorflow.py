@@ -41,6 +41,21 @@ def copy_in(tf, sizes):
     note("copy_in", batch=len(sizes))
     tf.identity(numpy.zeros(sum(sizes) // 4, "float32")) + 1
     return sizes
+
+traced = []
+
+@gpu.task(model=net, batch_sizes=(1, 4, 16))
+def count(tf, numbers):
+    if not traced:
+        traced.append(tf.function(lambda x: note("trace", length=x.shape[0]) or x + 1, autograph=False))
+    note("count", distinct=len(set(numbers)))
+    traced[0](tf.constant(numbers, tf.float32))
+    return numbers
+
+@gpu.task(model=net)
+def reshape(tf, length):
+    with tf.device("/CPU:0"):
+        return tf.reshape(tf.range(4.0), [length])
 """
 
 
@@ -93,6 +108,30 @@ def test_each_worker_runs_out_of_memory_at_its_cap_and_goes_on(pair):
     assert pair.stand_ins.held()[1] <= 2 * (CONTEXT_BYTES + 256 * MiB)
 
 
+def test_batches_of_one_to_twelve_are_traced_three_times_and_padding_is_not_counted(pair):
+    def items():
+        return sum(worker["items"] for worker in pair.status()["workers"])
+
+    assert pair.growing.stop() == 0
+    before = until(lambda: len(pair.status()["workers"]) == 1 and [items()])[0]
+
+    for length in range(1, 13):
+        assert list(pair.module.count.imap(range(length))) == list(range(length))
+
+    assert [call["distinct"] for call in pair.notes("count")] == list(range(1, 13))
+    assert [trace["length"] for trace in pair.notes("trace")] == [1, 4, 16]
+    until(lambda: items() == before + sum(range(1, 13)))
+
+
+def test_a_tensor_arrives_as_an_array_and_an_error_with_its_text(pair):
+    reshape, text = pair.module.reshape, "tensor with 4 values, but the requested shape has 3"
+    assert finish(reshape.delay(4)).tolist() == [0, 1, 2, 3]
+    with pytest.raises(Exception, match=text):
+        finish(reshape.delay(3))
+    with pytest.raises(Exception, match=text):
+        list(reshape.imap([3]))
+
+
 def test_a_batch_whose_input_copy_does_not_fit_is_halved_with_no_wait_for_memory(pair):
     assert pair.growing.stop() == 0
     copy_in, sizes = pair.module.copy_in, [40 * MiB + 4 * n for n in range(8)]
@@ -102,7 +141,9 @@ def test_a_batch_whose_input_copy_does_not_fit_is_halved_with_no_wait_for_memory
     calls = pair.notes("copy_in")
     assert [call["batch"] for call in calls[:2]] == [8, 4]
     assert calls[1]["time"] - calls[0]["time"] < 10, "TensorFlow waited its 10 s for memory to be freed."
-    until(lambda: pair.record(pair.greedy)["batch"] < 8)
+
+    assert list(copy_in.imap(sizes)) == sizes
+    assert max(call["batch"] for call in pair.notes("copy_in")[1:]) == 4
 
 
 def test_a_parked_model_leaves_nothing_on_the_card(site):
@@ -224,6 +265,7 @@ def test_a_second_reservation_of_another_size_keeps_the_first_cap(site):
     process = site.spawn(sys.executable, "-c", textwrap.dedent(source))
     for number in (1, 2):
         until(lambda: len(site.notes("reserved")) == number, PATIENCE)  # noqa: B023
+        assert [claim.size for claim in cards.slots(site.runtime)[0]] == [number * GiB + 1536 * MiB]
         assert cards.held() == [CONTEXT_BYTES + GiB]
         site.release(f"{number}GiB")
     assert process.wait() == 0

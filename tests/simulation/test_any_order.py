@@ -19,7 +19,7 @@ from gpuworkers.worker import events, state
 from gpuworkers.worker.state import WorkerState
 from tests.simulation.world import GUILTY, INNOCENT, SIGKILL, World
 
-SETTINGS = [{}, {"max_tasks": 5}, {"replicas": Replicas(0, 1, 1), "idle_timeout": 0.5}]
+SETTINGS = [{}, {"max_tasks": 5}, {"enforce": True}, {"replicas": Replicas(0, 1, 1), "idle_timeout": 0.5}]
 
 
 def simulate(state_class=WorkerState, **options):
@@ -71,6 +71,12 @@ def simulate(state_class=WorkerState, **options):
         def kill_the_process(self):
             self.world.kill_process()
             self.strike("kill")
+
+        @rule()
+        def load_a_model_that_is_past_its_slot(self):
+            self.world.next_hook_outgrows = True
+            self.world.tell(events.Restart())
+            self.strike("large hook")
 
         @precondition(lambda self: self.world.held)
         @rule(signal=st.sampled_from([None, 15, SIGKILL]))

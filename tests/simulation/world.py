@@ -16,15 +16,16 @@ from gpuworkers.worker import commands, events
 from gpuworkers.worker.options import Options
 from gpuworkers.worker.state import WorkerState
 from gpuworkers.worker.task import Reason, ReturnCause, Task, throttled
-from gpuworkers.worker.transitions import bounds
+from gpuworkers.worker.transitions import ModelState, bounds
 
 TIME_LIMIT = 2.0
 RATE = 4.0
 CLAIM_SECONDS = 3.0
 SIGKILL = 9
+OVERRUN = "was ended for holding too much"
 
 INNOCENT = ("plain", "single", "timed", "limited", "countdown", "chord", "chunk", "urgent", "patient", "new")
-GUILTY = ("crashes", "hangs", "breaks", "unstorable", "requeues", "unreadable", "expired")
+GUILTY = ("crashes", "hangs", "outgrows", "breaks", "unstorable", "requeues", "unreadable", "expired")
 _TASK_OF = {"single": "single", "limited": "limited", "patient": "patient"}
 
 
@@ -39,6 +40,9 @@ class Message:
 
 @dataclass
 class Process:
+    pid: int
+    outgrown_by: str | None = None
+    needs_measuring: bool = False
     loaded: bool = False
     staged: commands.Submit | None = None
     running: commands.Submit | None = None
@@ -58,10 +62,10 @@ class World:
         self.acknowledged, self.dead, self.results, self.runs = set(), set(), {}, Counter()
         self.revoked, self.claims, self.kills = set(), {}, 0
         self.broker_up = self.store_up = self.has_room = self.limit_on = True
-        self.loses_reply = False
+        self.loses_reply = self.next_hook_outgrows = False
         self._state_class = state_class
         self._settings = {"replicas": Replicas(1, 1, 1), **settings}
-        self._tags = itertools.count()
+        self._tags, self._pids = itertools.count(), itertools.count(1)
         self.start_worker()
 
     def start_worker(self):
@@ -220,6 +224,8 @@ class World:
                 | commands.ReleaseSlot()
             ):
                 self.slot_commands.append(command)
+            case commands.Publish(ModelState.READY) if process:
+                process.needs_measuring = True
             case commands.Exit():
                 assert process is None or process.dead, "it exits and leaves its model process"
                 self.exited = True
@@ -230,6 +236,8 @@ class World:
             assert self.last_batch_items == 1, "a time limit struck an item that did not run alone"
         elif ending.reason is Reason.CRASHED:
             assert message.kind in GUILTY or self.kills >= CRASH_LIMIT, "an innocent task was blamed"
+            if message.kind == "outgrows" and not self.kills:
+                assert ending.detail.how == OVERRUN, "the caller is not told why it was ended"
         elif ending.reason in (Reason.REVOKED, Reason.TERMINATED):
             assert message.id in self.revoked
 
@@ -353,6 +361,10 @@ class World:
             kinds = {task.delivery.kind for task in batch.tasks}
             if "crashes" in kinds:
                 self._exit("was killed by SIGSEGV")
+            elif "outgrows" in kinds and self._settings.get("enforce"):  # It goes on until it is ended.
+                is_news, process.outgrown_by = process.outgrown_by is None, "task"
+                process.needs_measuring |= is_news
+                return is_news
             elif "hangs" in kinds:
                 return False
             elif "breaks" in kinds and len(batch.tasks) > 1:
@@ -363,6 +375,7 @@ class World:
                 process.storing.append(batch)
                 say(protocol.Ran(batch.batch, 0.001))
         elif (batch := process.staged) is not None:
+            assert process.outgrown_by != "hook", "a task is given to a model that never fitted its slot"
             process.running, process.staged = batch, None
             self._on_start(batch.tasks)
             say(protocol.Started(batch.batch))
@@ -437,14 +450,20 @@ class World:
         return ChordState.CLAIMED if self.now < lapses else ChordState.UNCLAIMED
 
     def _slot_turn(self):
+        if (process := self.process) and process.needs_measuring and self._settings.get("enforce"):
+            process.needs_measuring = False
+            self.inboxes["keeper"].append(events.Measured(process.pid, process.outgrown_by and OVERRUN))
+            return True
         if not self.slot_commands or not self.broker_up:
             return False
         say, is_alive = self.inboxes["keeper"].append, self.process is not None and not self.process.dead
         match self.slot_commands.popleft():
             case commands.StartProcess():
                 assert self.has_slot and not is_alive, "a process with no slot, or a second one"
-                self.process = Process()
-                self.inboxes["process"].append(events.ProcessStarted(1))
+                outgrows, self.next_hook_outgrows = self.next_hook_outgrows, False
+                is_over = outgrows and self._settings.get("enforce")
+                self.process = Process(next(self._pids), outgrown_by="hook" if is_over else None)
+                self.inboxes["process"].append(events.ProcessStarted(self.process.pid))
             case commands.ReleaseSlot():
                 assert not is_alive, "the slot is given up while its process lives"
                 self.has_slot = False

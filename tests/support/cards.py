@@ -1,6 +1,8 @@
 """Describes the cards that the stand-ins for NVML and for the CUDA driver show."""
 
 import json
+import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 from gpuworkers.broker.ledger import Ledger
@@ -13,6 +15,15 @@ STANDINS = Path(__file__).parent / "standins"
 
 def card_uuid(index):
     return f"GPU-{index}{'a' * 7}-0000-0000-0000-000000000000"
+
+
+@contextmanager
+def overgrown_job(site):
+    """A job that books 256 MiB and holds 768. Gives its name."""
+    source = f"import pynvml, time; pynvml.allocate({768 * MiB}); time.sleep(600)"
+    job = site.start("run", "--memory=256MiB", "--overhead=0", sys.executable, "-c", source)
+    yield Path(sys.executable).name
+    job.stop()
 
 
 class Cards:

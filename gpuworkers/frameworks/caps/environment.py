@@ -74,6 +74,10 @@ def hold(limits: Limits) -> None:
         os.environ._change(name, os.environ.get(name))  # type: ignore[attr-defined]
 
 
+def held_pin() -> str | None:
+    return None if _limits is None else ",".join(_limits.cards)
+
+
 def release() -> None:
     global _limits
     _limits = None

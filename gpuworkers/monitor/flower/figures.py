@@ -21,6 +21,7 @@ class Segment:
     style: str
     size: int
     held: int | None = None
+    excess: int = 0
 
 
 def hue(status: Status, name: str) -> str:
@@ -31,7 +32,9 @@ def hue(status: Status, name: str) -> str:
 
 def segments(status: Status, gpu: dict[str, Any]) -> list[Segment]:
     slots = [
-        Segment(slot["name"], hue(status, slot["name"]), slot["bytes"], slot["held_bytes"])
+        Segment(
+            slot["name"], hue(status, slot["name"]), slot["bytes"], slot["held_bytes"], slot["excess_bytes"]
+        )
         for slot in sorted(gpu["slots"], key=lambda slot: slot["name"])
     ]
     rest = [

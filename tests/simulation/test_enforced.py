@@ -1,0 +1,37 @@
+"""Whom the state machine blames for a model process that is past its slot."""
+
+from gpuworkers.scheduling.blame import CRASH_LIMIT
+from gpuworkers.worker import events
+from tests.simulation.world import OVERRUN, World
+
+
+def test_only_the_task_that_outgrows_the_slot_fails_of_those_in_its_batch():
+    world = World(enforce=True)
+    before, guilty, after = map(world.send, ["plain", "outgrows", "plain"])
+
+    world.run_until(world.has_ended)
+
+    assert world.results == {before: "SUCCESS", guilty: "crashed", after: "SUCCESS"}
+    assert world.runs[guilty] > CRASH_LIMIT
+
+
+def test_a_hook_past_the_slot_fails_the_load_before_any_task_has_run():
+    world = World(enforce=True)
+    world.next_hook_outgrows, first = True, world.state
+    world.send("plain")
+
+    world.run_until(lambda: world.state is not first)
+
+    assert OVERRUN in str(first.error)
+    assert not world.runs
+
+
+def test_a_late_figure_of_an_earlier_process_ends_nothing():
+    world = World(enforce=True)
+    world.run_for(0.1)
+    world.tell(events.Restart())
+    world.run_for(0.1)
+
+    world.tell(events.Measured(world.process.pid - 1, OVERRUN))
+
+    assert world.process.loaded and not world.process.dead
