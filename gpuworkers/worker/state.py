@@ -196,7 +196,7 @@ class WorkerState:
         if (process := self._process) is not None:
             self._enforce_time_limits(process)
             self._return_what_cannot_start(process)
-            self._throttle(process)
+            self._throttle()
             self._stage(process)
         self._advance_model()
         if self.model is not READY:
@@ -270,7 +270,7 @@ class WorkerState:
             dead_letters=[held.release for held in releasing if isinstance(held.release, Ending)],
             wanted=wanted,
             wait=wait,
-            turns={name: turns for name in self._rates if wanted and (turns := self._turns(name))},
+            turns={name: turns for name in self._rates if wanted and (turns := self._spare_turns(name)) > 0},
             takes_chunk=is_empty_handed,
             steals=is_empty_handed and process is not None and process.running is None,
             lapse=self._lapse,
@@ -493,18 +493,19 @@ class WorkerState:
             name: min(turn, self._now + 1 / self._rates[name]) for name, turn in self._next_turn.items()
         }
 
-    def _turns(self, name: str) -> int:
-        """How many calls of a task with a rate limit may start now."""
-        if self._now < self._next_turn.get(name, -math.inf):
-            return 0
-        return max(1, int(min(self._rates[name] * batching.BURST_SECONDS, self._capacity)))
+    def _spare_turns(self, name: str) -> int:
+        """How many more calls of a task with a rate limit may start now. Below zero, it holds too many."""
+        turns = max(1, int(min(self._rates[name] * batching.BURST_SECONDS, self._capacity)))
+        is_taken = any(task.name == name for task in self.tasks(STAGED))
+        if self._rates[name] < math.inf and (is_taken or self._now < self._next_turn.get(name, -math.inf)):
+            turns = 0
+        return turns - sum(task.name == name for task in self.tasks(FETCHED))
 
-    def _throttle(self, process: _Process) -> None:
-        for name, rate in self._rates.items():
-            if rate < math.inf:
-                turns = 0 if process.staged and process.staged.head.name == name else self._turns(name)
+    def _throttle(self) -> None:
+        for name in self._rates:
+            if (spare := self._spare_turns(name)) < 0:
                 calls = [held for held in self._in[FETCHED].values() if held.task.name == name]
-                self._return(calls[turns:], ReturnCause.RATE_LIMIT, side_queue=throttled(name))
+                self._return(calls[spare:], ReturnCause.RATE_LIMIT, side_queue=throttled(name))
 
     # Revokes and time limits.
 

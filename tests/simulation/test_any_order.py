@@ -1,6 +1,7 @@
 """Hypothesis drives the real `WorkerState` through faults in any order, and `World` checks each step."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -164,7 +165,7 @@ class KeepsWhatWasRecalled(WorkerState):
 
 class StagesWhileTheStoreIsAway(WorkerState):
     def _may_stage(self, process):
-        return self.model is state.READY and not process.staged and not process.ending
+        return super()._may_stage(replace(process, storing={}, outage=None))
 
 
 @pytest.mark.parametrize(
@@ -172,9 +173,9 @@ class StagesWhileTheStoreIsAway(WorkerState):
     [
         (AcknowledgesOnceItHasRun, "acknowledged before it was stored"),
         (KeepsWhatWasRecalled, "stuck|too many are staged"),
-        (StagesWhileTheStoreIsAway, "too many are storing|an innocent task was blamed"),
+        (StagesWhileTheStoreIsAway, "too many are storing"),
     ],
 )
 def test_the_simulation_catches_a_broken_transition(broken, complaint):
     with pytest.raises(AssertionError, match=complaint):
-        simulate(broken, phases=[Phase.generate], report_multiple_bugs=False)
+        simulate(broken, max_examples=1000, phases=[Phase.generate], report_multiple_bugs=False)

@@ -118,7 +118,7 @@ class World:
 
     def turns(self):
         """Each gives one part a turn, and returns whether that did anything."""
-        deliveries = [lambda inbox=inbox: self._deliver(inbox) for inbox in self.inboxes.values()]
+        deliveries = [lambda part=part: self._deliver(self.inboxes[part]) for part in self.inboxes]
         return [
             self._redis_turn,
             self._run_turn,
