@@ -1,9 +1,15 @@
+import json
+import subprocess
+import sys
 from collections import Counter
+
+import pytest
 
 from benchmarks.chaos.malformed import malformed_messages
 from benchmarks.chaos.schedule import KINDS_IN, FaultKind, Layout, draw_schedules
 from benchmarks.chaos.tally import MOST_STARTS, take_tally
 from benchmarks.chaos.workflows import Workflow
+from benchmarks.harness.versions import REPOSITORY
 
 LAYOUTS = list(Layout)
 WORKFLOWS = [
@@ -19,6 +25,27 @@ def all_stored():
         for workflow in WORKFLOWS
         for key, answer in workflow.answers().items()
     }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_gpuworkers_loses_nothing_to_one_fault_of_each_kind(layout, tmp_path):
+    counts, kinds = tmp_path / "chaos.json", len(set(KINDS_IN[layout]))
+    flags = [
+        "--system=gpuworkers",
+        f"--layout={layout}",
+        "--tasks=900",
+        f"--faults={kinds}",
+        f"--json={counts}",
+    ]
+    command = [sys.executable, "-m", "benchmarks.chaos", *flags]
+    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert all(kind in done.stderr for kind in KINDS_IN[layout])
+    outcome = json.loads(counts.read_text())["systems"]["gpuworkers"][layout]
+    assert (outcome["faults_struck"], outcome["messages_left"], outcome["exits_at_work"]) == (kinds, 0, 0)
+    assert {name: keys for name, keys in outcome["tally"].items() if keys and name != "repeats"} == {}
 
 
 def test_a_seed_decides_the_workflows_and_the_faults():
