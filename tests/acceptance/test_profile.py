@@ -170,3 +170,13 @@ def test_what_cannot_be_profiled_is_explained(shop, arguments, fault, status, me
 
     assert (done.returncode, done.stdout) == (status, "")
     assert message in done.stderr.splitlines()[-1]
+
+
+def test_a_task_with_batch_sizes_is_measured_at_those_alone(site):
+    site.redis()
+    site.write_app(APP.replace('name="rank", batch=2', 'name="rank", batch_sizes=(1, 3, 6)'))
+
+    report = profile(site, "ranker")
+
+    assert [point["batch"] for point in report["points"]] == [1, 3, 6]
+    assert report["recommended"]["batch"] == 6
