@@ -40,6 +40,9 @@ class CardReadings:
         since = self._unanswered_since
         return self._error if since is not None and time.monotonic() - since >= STALE_SECONDS else None
 
+    def close(self) -> None:
+        self._thread.close()
+
     def _refresh(self, uuids: Sequence[str]) -> None:
         try:
             self._latest, self._unanswered_since = {card.uuid: card for card in self._read(uuids)}, None

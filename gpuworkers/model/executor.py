@@ -25,7 +25,7 @@ from ..values.capture import capture
 from .caller import Call, Caller, Item
 from .loading import adapter_for
 from .protocol import Finished, Kind, Order, Outcome, Ran, Started
-from .recorder import Recorder
+from .recorder import Recorder, described
 
 logger = logging.getLogger(__name__)
 
@@ -132,7 +132,7 @@ class Executor:
                         outcomes[tag] = self._recorder.replay(work.task, request, items[0], work.seconds)
         except Exception as error:
             logger.exception("The results of %s could not be stored.", work.spec.name)
-            outcomes = dict.fromkeys(work.requests, Outcome(Kind.UNSTORED, repr(error)))
+            outcomes = dict.fromkeys(work.requests, Outcome(Kind.UNSTORED, described(error)))
         self._report(self._finished(work, outcomes))
 
     def discard(self, work: Work) -> None:

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
-from traceback import format_exc
+from traceback import format_exc, format_exception_only
 from typing import Any
 
 from celery import states
@@ -68,12 +68,12 @@ class Recorder:
         except Reject as rejection:
             return Outcome(Kind.REQUEUED if rejection.requeue else Kind.REJECTED, safe_repr(rejection))
         except Exception as error:  # From a handler, an errback or the backend. The function has had its run.
-            logger.exception("Finishing %s[%s] raised %s.", task.name, request["id"], safe_repr(error))
+            logger.exception("Finishing %s[%s] raised %s.", task.name, request["id"], described(error))
             context = Context(request)
             wanted = task.store_errors_even_if_ignored or not trace.get_actual_ignore_result(task, context)
-            if wanted and not writer.ensure_ended(context, RuntimeError(safe_repr(error))):
-                return Outcome(Kind.UNSTORED, safe_repr(error))
-            return Outcome(Kind.FAILED, safe_repr(error), format_exc(), failed_items=1)
+            if wanted and not writer.ensure_ended(context, RuntimeError(described(error))):
+                return Outcome(Kind.UNSTORED, described(error))
+            return Outcome(Kind.FAILED, described(error), format_exc(), failed_items=1)
         finally:
             traced_call.reset(token)
         if info is None:
@@ -143,6 +143,11 @@ def _with_text(error: Exception) -> Exception:
         if not error.args and not isinstance(error, TaskPredicate) and (text := str(error)):
             error.args = (text,)
     return error
+
+
+def described(error: Exception) -> str:
+    """Not its `repr`, which for redis-py's errors leaves the message out."""
+    return "".join(format_exception_only(error)).strip()
 
 
 def _result_text(value: Any, limit: int) -> str:

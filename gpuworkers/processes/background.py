@@ -11,7 +11,7 @@ class Background:
     """Runs calls one at a time, in order. Unlike an executor's, its thread does not hold up the exit."""
 
     def __init__(self, name: str, on_error: Callable[[BaseException], object]) -> None:
-        self._calls: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._calls: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._on_error = on_error
         threading.Thread(target=self._run, name=f"gpuworkers-{name}", daemon=True).start()
 
@@ -28,9 +28,13 @@ class Background:
         self.submit(done.set)
         done.wait(timeout)
 
+    def close(self) -> None:
+        """The thread ends after the calls that it has been given."""
+        self._calls.put(None)
+
     def _run(self) -> None:
-        while True:
+        for call in iter(self._calls.get, None):
             try:
-                self._calls.get()()
+                call()
             except BaseException as error:
                 self._on_error(error)

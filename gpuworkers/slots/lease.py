@@ -97,6 +97,7 @@ class Lease:
             self._wake.wait(tick)
             self._wake.clear()
             if self._ending:
+                upkeep.close()
                 return
             try:
                 standing, asked, record = self._renew(grace=self._pool_lease)

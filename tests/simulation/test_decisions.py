@@ -1,0 +1,135 @@
+"""Single decisions of the state machine, in a world where every part works promptly."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from gpuworkers.scheduling import blame
+from gpuworkers.settings.schema import Replicas
+from gpuworkers.worker import events
+from gpuworkers.worker.state import EXIT_SECONDS, STALL_SECONDS
+from gpuworkers.worker.transitions import MODEL_TRANSITIONS, TASK_TRANSITIONS, ModelState, TaskState
+from tests.simulation.world import CLAIM_SECONDS, RATE, TIME_LIMIT, World
+
+
+@pytest.fixture
+def world():
+    made = World()
+    made.run_until(lambda: made.state.model is ModelState.READY)
+    return made
+
+
+def snapshot(world):
+    return world.state.snapshot(world.now)
+
+
+def send(world, *kinds):
+    return [world.send(kind) for kind in kinds]
+
+
+@pytest.mark.parametrize(
+    ("kind", "ending", "runs_alone"),
+    [("crashes", "crashed", blame.CRASH_LIMIT), ("hangs", "timed_out", 1), ("breaks", "FAILURE", 1)],
+)
+def test_a_bad_item_is_found_by_halving_and_its_batch_mates_succeed(world, kind, ending, runs_alone):
+    mate = "timed" if kind == "hangs" else "plain"
+    ids = send(world, mate, mate, kind, mate)
+    world.run_until(world.has_ended)
+    assert [world.results[each] for each in ids] == ["SUCCESS", "SUCCESS", ending, "SUCCESS"]
+    assert world.runs[ids[2]] == 2 + runs_alone  # In a batch of four, in one of two, and then alone.
+    assert world.dead == ({ids[2]} if kind == "crashes" else set())
+
+
+def test_a_time_limit_strikes_on_time_with_the_broker_and_the_store_away(world):
+    send(world, "hangs")
+    world.run_until(lambda: snapshot(world).active)
+    world.broker_up = world.store_up = False
+    world.pass_time(TIME_LIMIT - 0.001)
+    assert not world.process.dead
+    world.pass_time(0.002)
+    assert world.process.dead
+
+
+def test_with_the_store_away_it_stops_fetching_says_why_and_then_goes_on(world):
+    world.store_up = False
+    send(world, *["plain"] * 200)
+    world.run_for(30)
+    assert len(world.in_flight) <= 3 * world.batch
+    assert "cannot store results" in snapshot(world).fault
+    world.store_up = True
+    world.run_until(world.has_ended)
+    assert (snapshot(world).fault, set(world.runs.values())) == (None, {1})
+
+
+def test_a_handler_that_hangs_is_a_fault_and_does_not_hold_up_a_shutdown_for_ever(world):
+    send(world, "plain")
+    world.run_until(lambda: snapshot(world).tasks[TaskState.STORING])
+    world.process.storing.clear()
+    world.inboxes["process"].clear()
+    world.run_for(STALL_SECONDS)
+    assert "a handler" in snapshot(world).fault
+    hanging = world.process
+    world.tell(events.Shutdown())
+    world.run_for(EXIT_SECONDS + 1)
+    assert hanging.dead
+    world.run_until(world.has_ended)
+
+
+def test_a_result_that_is_refused_runs_a_bounded_number_of_times_and_is_kept(world):
+    bad, mate = send(world, "unstorable", "plain")
+    world.run_until(world.has_ended)
+    assert (world.runs[bad], world.dead, world.results[mate]) == (blame.UNSTORED_LIMIT, {bad}, "SUCCESS")
+
+
+def test_a_task_that_always_puts_itself_back_ends_as_a_dead_letter(world, monkeypatch):
+    monkeypatch.setattr(blame, "REQUEUE_LIMIT", 15)
+    (bad,) = send(world, "requeues")
+    world.run_until(world.has_ended)
+    assert (world.runs[bad], world.dead, snapshot(world).figures.returns) == (16, {bad}, {"requeued": 15})
+
+
+def test_a_rate_limit_holds_behind_a_long_task_and_lets_other_tasks_by(world):
+    (long,) = send(world, "hangs")
+    limited, (other,) = send(world, *["limited"] * 40), send(world, "single")
+    world.run_until(lambda: long in world.results)
+    world.run_for(1)
+    assert 2 <= sum(world.runs[each] for each in limited) <= RATE + 1
+    assert other in world.results
+    world.set_limit(False)
+    world.run_for(0.2)
+    assert world.has_ended()
+
+
+def test_a_chords_part_is_held_while_its_body_is_claimed_and_runs_again_once_the_claim_lapses(world):
+    _, part = send(world, "plain", "chord")
+    world.run_for(CLAIM_SECONDS - 0.5)
+    assert (world.runs[part], part in world.acknowledged) == (1, False)
+    world.run_until(world.has_ended)
+    assert world.runs[part] == 2
+
+
+def test_what_cannot_start_behind_a_long_batch_goes_back_and_is_counted(world):
+    send(world, "hangs", "single", "single")
+    world.run_for(1)
+    assert [message.kind for message in world.queue] == ["single", "single"]
+    assert snapshot(world).figures.returns.keys() == {"busy"}
+
+
+def test_an_idle_model_parks_and_work_wakes_it():
+    world = World(replicas=Replicas(0, 1, 1), idle_timeout=5)
+    world.run_for(4.5)
+    assert snapshot(world).state == "ready"
+    world.run_for(1)
+    assert (snapshot(world).state, world.has_slot, world.process.dead) == ("parked", False, True)
+    send(world, "plain")
+    world.run_until(world.has_ended)
+    assert (snapshot(world).figures.loads, snapshot(world).figures.restarts) == (2, 0)
+
+
+@pytest.mark.parametrize("table", [TASK_TRANSITIONS, MODEL_TRANSITIONS], ids=["task", "model"])
+def test_the_manual_draws_each_table_as_it_is(table):
+    manual = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
+    rows = re.findall(r"(?m)^\| `(\w+)` \|.*\|([^|]*)\|$", manual)
+    drawn = {state: set(re.findall(r"`(\w+)`", targets)) for state, targets in rows if state in table}
+    assert drawn == table
