@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from .connection import Broker
-from .messages import PAYLOAD_HEADER, Stored
+from .messages import PAYLOAD_HEADER, PayloadHeader, Stored
 from .payloads import UNCLAIMED_SECONDS, Payloads, Reference
 from .records import load
 
@@ -44,8 +44,10 @@ class DeadLetter:
     @property
     def payloads(self) -> list[Reference]:
         reference = self.stored and self.stored.fields["headers"].get(PAYLOAD_HEADER)
-        with contextlib.suppress(msgspec.ValidationError):  # The header may be why it is a dead letter.
-            return [msgspec.convert(reference, tuple[str, str])]
+        with contextlib.suppress(
+            msgspec.ValidationError, UnicodeError
+        ):  # The header may be why it is a dead letter.
+            return [msgspec.convert(reference, PayloadHeader)]
         return []
 
 

@@ -9,7 +9,7 @@ import json
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NotRequired, TypedDict
+from typing import Annotated, Any, NotRequired, TypedDict
 from uuid import UUID
 
 import msgspec
@@ -21,6 +21,11 @@ SENT_HEADER = "gpuworkers_sent"
 PAYLOAD_HEADER = "gpuworkers_payload"
 """`[id, where]` of the payload that the message owns."""
 CHUNK_HEADER = "gpuworkers_chunk"
+
+PayloadHeader = tuple[
+    Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{32}$")],
+    Annotated[str, msgspec.Meta(pattern="^[^\\0\\ud800-\\udbff]+$")],  # Text that could be a path.
+]
 
 
 class Chunk(TypedDict):

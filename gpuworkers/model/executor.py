@@ -19,9 +19,11 @@ from celery.exceptions import Ignore
 from ..broker.messages import CHUNK_HEADER
 from ..broker.outage import through_outage
 from ..declarations import TaskSpec
+from ..errors import PayloadError
 from ..runtime import Runtime
 from ..slot import Slot
 from ..values.capture import capture
+from ..values.envelope import mark_packed
 from .caller import Call, Caller, Item
 from .loading import adapter_for
 from .protocol import Finished, Kind, Order, Outcome, Ran, Started
@@ -147,7 +149,12 @@ class Executor:
             kwargs = through_outage(lambda: unpack(request["kwargs"]))
             items = [self._open_row(work, unpack, row, kwargs) for row in request["args"][0]]
         else:
-            args, kwargs = through_outage(lambda: unpack((request["args"], request["kwargs"])))
+            packed = request["args"], request["kwargs"]
+            try:
+                args, kwargs = through_outage(lambda: unpack(packed))
+            except PayloadError:  # A retry must send the envelopes on as envelopes, and not as data.
+                request["args"], request["kwargs"] = mark_packed(packed)
+                raise
             request["args"], request["kwargs"] = args, kwargs
             items = [Item(work.spec.row(args, kwargs))]
         work.keywords = work.spec.keywords(kwargs)

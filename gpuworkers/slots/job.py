@@ -12,6 +12,7 @@ from ..broker.connection import REDIS_ERRORS, explained
 from ..broker.records import Holder
 from ..devices.cpu import thread_share
 from ..devices.inventory import Inventory
+from ..devices.readings import CardReadings
 from ..errors import NoRoomError
 from ..runtime import Runtime
 from ..slot import Slot
@@ -49,7 +50,7 @@ def job_slot(
         count=count,
         enforce=enforce,
     )
-    warned = False
+    readings, warned = CardReadings(inventory.cards), False
 
     def describe() -> Holder:
         return Holder(
@@ -57,7 +58,8 @@ def job_slot(
             name=name,
             host=socket.gethostname(),
             pid=os.getpid(),
-            cards=booking.readings(),
+            cards=readings.latest(booking.cards),
+            device_fault=readings.fault,
             headroom=runtime.settings.headroom,
             memory_limit=memory,
             waiting_for=booking.refusal,
@@ -91,6 +93,7 @@ def job_slot(
         yield JobSlot(slot, booking)
     finally:
         lease.end()
+        readings.close()
 
 
 def _take(booking: Booking, wait: bool) -> None:

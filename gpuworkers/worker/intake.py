@@ -17,7 +17,7 @@ from celery.exceptions import NotRegistered
 from celery.utils.imports import symbol_by_name
 from kombu.serialization import prepare_accept_content
 
-from ..broker.messages import CHUNK_HEADER, PAYLOAD_HEADER, SENT_HEADER, Chunk, History, Stored
+from ..broker.messages import CHUNK_HEADER, PAYLOAD_HEADER, SENT_HEADER, Chunk, History, PayloadHeader, Stored
 from ..broker.streams import FORMAT_VERSION
 from ..declarations import TaskSpec
 from ..errors import PayloadError, TaskCrashedError
@@ -44,7 +44,7 @@ class _Headers(
     stamps: dict[str, Any] | None = None
     sent: Annotated[float, msgspec.Meta(ge=0)] = math.inf
     chunk: Chunk | None = None
-    payload: tuple[str, str] | None = None
+    payload: PayloadHeader | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -100,7 +100,7 @@ class Reporter:
         headers, args, embedded = stored.fields["headers"], [], {}
         with suppress(Exception):
             args, _, embedded = stored.message({"application/json"}).payload
-        with suppress(msgspec.ValidationError):
+        with suppress(msgspec.ValidationError, UnicodeError):
             chunk = msgspec.convert(headers.get(CHUNK_HEADER), Chunk)
             rows = args[0] if isinstance(args, list) and args and isinstance(args[0], list) else []
             return self._fail_chunk(chunk, min(chunk.get("count", len(rows)), MOST_ROWS), error)

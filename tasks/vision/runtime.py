@@ -48,5 +48,6 @@ def needs_extra(framework: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise GpuWorkersError(
-            f"The ready-made models need {error.name!r}. Run: pip install 'gpuworkers[{framework}]'"
+            f"The ready-made models need {error.name!r}. In your clone of gpuworkers, run: "
+            f"pip install '.[{framework}]'"
         ) from error

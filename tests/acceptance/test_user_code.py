@@ -48,6 +48,9 @@ scaled_together = gpu.task(name="together", batch=4, **RETRYING)(lambda model, a
 def echo(model, values):
     return values
 
+INSISTING = {"autoretry_for": (Exception,), "max_retries": 1, "default_retry_delay": 0}
+gpu.task(model=net, name="insistent", **INSISTING)(lambda model, value: value)
+
 class Unspeakable(Exception):
     def __str__(self):
         raise RuntimeError("no words")
@@ -108,11 +111,12 @@ def site(shared_site):
 @pytest.fixture
 def shop(site):
     """After each test the worker is the one that it was, holds nothing, and has loaded its model once."""
+    assert site.gpu_worker.popen.poll() is None
     loads = len(site.notes("load"))
     yield site.module
+    assert site.gpu_worker.popen.poll() is None
     assert site.module.echo.delay("still here").get(60) == "still here"
     settle(site)
-    assert site.gpu_worker.popen.poll() is None
     assert len(site.notes("load")) - loads == len(
         [n for n in site.notes("ran")[-1:] if n["name"] == "overrun"]
     )
@@ -149,6 +153,14 @@ def test_a_function_that_reuses_its_output_array_gives_each_caller_its_own(shop)
 def test_a_retry_sends_the_inputs_as_they_were_before_the_function_scaled_them(shop):
     assert shop.scaled.delay(np.array([3, 1])).get(60) == 6
     assert shop.scaled_together.delay(np.array([3, 0])).get(60) == 6
+
+
+def test_a_retry_after_a_lost_payload_does_not_run_on_the_envelope(site, shop):
+    gone = {"__gpuworkers__": 1, "type": "bytes", "payload": "0" * 32, "where": "redis", "span": [0, 1]}
+    task_id, fields = message("insistent", [gone])
+    site.server.client.lpush("gpu.net", json.dumps(fields))
+    with pytest.raises(PayloadError, match="has expired"):
+        shop.app.AsyncResult(task_id).get(60)
 
 
 def test_boxes_and_scores_for_a_batch_of_two_are_not_taken_for_two_results(shop):
@@ -209,7 +221,7 @@ def test_whatever_a_header_holds_the_message_runs_or_is_a_dead_letter_and_its_ca
         *("parent_id", "argsrepr", "stamped_headers", "stamps", "compression", "replaced_task_nesting"),
         *("gpuworkers_sent", "gpuworkers_payload", "gpuworkers_chunk"),
     ]
-    sent = []
+    sent = [message(shop.echo.name, [1], {"gpuworkers_payload": ["0" * 32, where]}) for where in "\0\ud800"]
     for value in odd:
         name = shop.echo.name
         sent += [message(name, [1], {header: value}) for header in headers]

@@ -177,4 +177,4 @@ def test_without_the_media_packages_tasks_import_and_the_commands_say_what_to_in
         done = site.run(sys.executable, "-c", script, *command)
         assert done.returncode == 1
         assert done.stderr.startswith("Error:")
-        assert "pip install 'gpuworkers[" in done.stderr
+        assert "pip install '.[" in done.stderr

@@ -79,7 +79,7 @@ load(Slot(gpu=None, memory_limit=0, memory_fraction=None, threads=1, framework="
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert run.stdout == "gpuworkers.tasks.detect gpuworkers.tasks.embed 80\n", run.stderr
-    assert "pip install 'gpuworkers[jax]'" in run.stderr
+    assert "pip install '.[jax]'" in run.stderr
 
 
 @pytest.mark.parametrize(
