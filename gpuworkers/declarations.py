@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from .errors import ConfigError
 from .slot import Slot
-from .values.capture import capture
+from .values.capture import capture, is_immutable
 
 M = TypeVar("M")
 
@@ -114,6 +114,8 @@ class TaskSpec:
 
     def copy_of(self, row: tuple[Any, ...]) -> tuple[Any, ...]:
         """A row that the function may change in place. A parameter's default stays the very same object."""
+        if is_immutable(row):
+            return row
         return tuple([value if id(value) in self._default_ids else capture(value) for value in row])
 
     def row(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -19,6 +19,8 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # The tests install the last release from the history.
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

@@ -95,11 +95,15 @@ class Broker:
             lambda: self._connection.ensure_connection(max_retries=0).default_channel, passes=is_loading
         )
 
-    def run(self, script: str, *args: str | bytes | int) -> Any:
+    def run(self, script: str, *args: str | bytes | int, client: Any = None) -> Any:
         if script not in self._scripts:
             source = self.keys.lua_constants() + lua("common") + lua(script)
             self._scripts[script] = self.redis.register_script(source)
-        return self._scripts[script](args=args)
+        return self._scripts[script](args=args, client=client)
+
+    def dedicated_client(self) -> Any:
+        """One that keeps its connection. The pool would check one out and back in for every command."""
+        return redis.Redis(connection_pool=self.redis.connection_pool, single_connection_client=True)
 
     def now(self) -> float:
         """Redis's clock, which all hosts share."""

@@ -44,9 +44,8 @@ class DeadLetter:
     @property
     def payloads(self) -> list[Reference]:
         reference = self.stored and self.stored.fields["headers"].get(PAYLOAD_HEADER)
-        with contextlib.suppress(
-            msgspec.ValidationError, UnicodeError
-        ):  # The header may be why it is a dead letter.
+        # The header may be why it is a dead letter.
+        with contextlib.suppress(msgspec.ValidationError, UnicodeError):
             return [msgspec.convert(reference, PayloadHeader)]
         return []
 

@@ -3,6 +3,8 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from .connection import Broker
 from .keys import BULK_PRIORITY, shared_queue, side_queue
@@ -27,6 +29,8 @@ class Fetch:
     """Seconds until a countdown ends."""
     clock: float
     """Redis's time, if there are messages."""
+    sides: Mapping[str, str]
+    """By tag, the label of the side queue that a message came from."""
 
 
 class Inbox:
@@ -44,6 +48,10 @@ class Inbox:
         self._seen: Sequence[bytes] = ()
         self._held: dict[str, bytes] = {}
         self.serve(None)
+
+    @cached_property
+    def _client(self) -> Any:
+        return self._broker.dedicated_client()
 
     def serve(self, card_queue: str | None) -> None:
         """Take from `card_queue` first, within each priority. What it gives goes back to the shared queue."""
@@ -73,17 +81,18 @@ class Inbox:
         """Acknowledge and fetch in one atomic step. `side` is how many may come from each label's queues."""
         lists = self._broker.keys.lists
         side_sources = [
-            (lists(side_queue(queue, label))[0], lists(queue)[0], most)
+            (lists(side_queue(queue, label))[0], lists(queue)[0], most, label)
             for label, most in side.items()
             for queue in self._queues
         ]
         first, self._sequence = self._sequence, self._sequence + wanted
         seen_list, seen_digest = self._seen or (b"", b"")
-        size, disowned, due_ms, seen, flat, now_ms = self._broker.run(
+        size, disowned, due_ms, seen, flat, now_ms, labels = self._broker.run(
             "exchange",
             *(self.holder, self.model, json.dumps(acks), wanted, first),
             *(self._sources, self._bulk, f'"{CHUNK_HEADER}"', int(chunk)),
             *(self._shared[0], int(steal), seen_list, seen_digest, json.dumps(side_sources)),
+            client=self._client,
         )
         self._seen = seen
         for tag in acks:
@@ -93,8 +102,9 @@ class Inbox:
             # An earlier fetch ran but its reply was lost, or Redis came back without its last writes.
             self._broker.run("reconcile", self.holder, json.dumps([*self._held, *dict(fetched)]))
         self._held.update(fetched)
+        sides = {tag: label.decode() for (tag, _), label in zip(fetched, labels, strict=False)}
         next_due = due_ms / 1000 if due_ms >= 0 else None
-        return Fetch(fetched, frozenset(tag.decode() for tag in disowned), next_due, now_ms / 1000)
+        return Fetch(fetched, frozenset(tag.decode() for tag in disowned), next_due, now_ms / 1000, sides)
 
     def give_back(self, returns: Sequence[Requeue]) -> None:
         """The first of `returns` ends up at the very front."""
@@ -118,13 +128,13 @@ class Inbox:
             self._held.pop(tag, None)
 
     def dead_letter(self, tag: str, letter_id: str, letter: str) -> None:
-        self._broker.run("dead_letter", self.holder, tag, letter_id.encode(errors="replace"), letter)
+        self._broker.run("dead_letter", self.holder, tag, letter_id, letter)
         self._held.pop(tag, None)
 
     def restore(self) -> None:
         """Write the in-flight record again, after Redis has lost it."""
         if self._held:
-            self._broker.redis.hset(self._broker.keys("inflight", self.holder), mapping=self._held)
+            self._broker.run("restore", self.holder, *(word for pair in self._held.items() for word in pair))
 
     def disowned(self) -> set[str]:
         """Forget, and return, the tags that are no longer in this worker's record."""

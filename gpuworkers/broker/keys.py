@@ -22,8 +22,8 @@ each holder. A holder's `traces` lists those that it is in, so that retiring it 
     note:MODEL         string       why its last worker could not start
     dead               hash         id -> dead letter
     payload:ID         string       large values, where no folder is configured
-    stream:ID          string       an `imap` is open, and how many messages it has sent
-    replies:ID         list         its results
+    stream:ID          string       an `imap` is open, and how many messages it has sent; its sender renews it
+    replies:ID         list         its results, which expire with it
     pulse              string       when any lease was last renewed
     swept, swept:all   string       expired leases, and long-abandoned queues, were looked at a moment ago
     grace              string       Redis was away: nothing is reaped or admitted
@@ -32,6 +32,7 @@ each holder. A holder's `traces` lists those that it is in, so that retiring it 
 
 from bisect import bisect
 from collections.abc import Sequence
+from functools import cache
 from urllib.parse import quote
 
 FORMAT_VERSION = 1
@@ -47,6 +48,7 @@ def card_queue(model: str, card: str) -> str:
     return f"gpu.{model}@{card}"
 
 
+@cache
 def side_queue(queue: str, label: str) -> str:
     """Where messages of `queue` wait for a rate limit, or for a worker whose code can run them.
 

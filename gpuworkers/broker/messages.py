@@ -14,6 +14,7 @@ from uuid import UUID
 
 import msgspec
 from kombu import Message
+from kombu.serialization import registry
 from kombu.utils import json as kombu_json
 
 SENT_HEADER = "gpuworkers_sent"
@@ -51,6 +52,16 @@ class History(TypedDict, total=False):
     requeues: int
     """Times that it asked to be put back."""
     events: list[str]
+
+
+class _Message(Message):
+    def _decode(self) -> Any:
+        """kombu takes ten times as long over plain JSON, since it looks for its own types in every object."""
+        is_stock_json = registry._decoders.get(self.content_type) is kombu_json.loads
+        if is_stock_json and isinstance(self.body, bytes) and b"__type__" not in self.body:
+            with suppress(msgspec.DecodeError, UnicodeError):
+                return msgspec.json.decode(self.body)
+        return super()._decode()
 
 
 @dataclass(slots=True)
@@ -113,7 +124,9 @@ class Stored:
         task_id = headers.get("id") or (isinstance(properties, dict) and properties.get("correlation_id"))
         found = {"id": task_id, "task": headers.get("task")}
         return {
-            name: str(value) for name, value in found.items() if value and type(value) in (str, int, UUID)
+            name: str(value).encode(errors="backslashreplace").decode()
+            for name, value in found.items()
+            if value and type(value) in (str, int, UUID)
         }
 
     def typed(self) -> "Stored":
@@ -126,7 +139,7 @@ class Stored:
         if self.lost_leases or "events" in self.history:
             delivery_info = delivery_info | {"redelivered": True}
         body = fields["body"]
-        return Message(
+        return _Message(
             base64.b64decode(body) if properties.get("body_encoding") == "base64" else body,
             content_type=fields.get("content-type"),
             content_encoding=fields.get("content-encoding"),

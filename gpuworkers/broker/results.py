@@ -37,8 +37,8 @@ def _wait_out_outages(backend: Any) -> None:
 class _Write:
     value: str | bytes
     seconds: int
-    is_late: bool
-    """It is from a redelivery, or is a RETRY, which the retry itself may have overtaken."""
+    state: str
+    duplicate: bool
     expected: bytes = b""
 
 
@@ -138,7 +138,7 @@ class ResultWriter:
         seconds = backend.failure_expires if state == states.FAILURE else backend.expires
         duplicate = bool((getattr(request, "delivery_info", None) or {}).get("redelivered"))
         self._buffer.writes[backend.get_key_for_task(task_id)] = _Write(
-            backend.encode(meta), seconds or 0, is_late=duplicate or state == states.RETRY
+            backend.encode(meta), seconds or 0, state, duplicate
         )
         if not self._buffer.holding:
             self._flush()
@@ -187,7 +187,11 @@ class ResultWriter:
     def _stands(self, stored: bytes, against: _Write) -> bool:
         """A success always does. A failure yields to a new call with the same id, as in Celery."""
         status = self._backend.decode(stored)["status"] if stored else None
-        return status == states.SUCCESS or (status in states.READY_STATES and against.is_late)
+        if against.duplicate or against.state == states.RETRY:  # The retry itself may have overtaken it.
+            return status in states.READY_STATES
+        return status == states.SUCCESS or (
+            status == states.REVOKED and against.state in states.UNREADY_STATES
+        )
 
 
 def chord_state(backend: Any, group: str) -> ChordState:

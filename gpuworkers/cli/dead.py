@@ -1,9 +1,12 @@
 """`gpuworkers dead`"""
 
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from io import TextIOWrapper
+from typing import cast
 
 import click
 from rich.console import Console
@@ -23,6 +26,7 @@ _pass_letters = click.make_pass_decorator(DeadLetters)
 @click.pass_context
 def command(context: click.Context) -> None:
     """Manage tasks that kept crashing, and messages that cannot be read."""
+    cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")  # A letter may hold any text.
     runtime = context.obj.runtime
     broker = runtime.connect()
     context.with_resource(explained(broker.address))

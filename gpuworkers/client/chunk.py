@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from kombu.utils.json import JSONEncoder
@@ -11,6 +12,7 @@ from ..broker.payloads import Reference
 from ..broker.streams import Reply, undecodable
 from ..errors import BrokerError, PayloadError
 from ..settings.units import MiB
+from ..values.capture import is_immutable
 from ..values.envelope import Packer
 
 Row = tuple[Any, ...]
@@ -38,7 +40,8 @@ class Chunk:
         """It has been sent again once, because a payload was missing."""
         self.outcomes: dict[int, Any] = {}
         """By place in the whole input. A crash splits a chunk, so they may come in parts, or twice."""
-        self._rows: list[str] = []
+        self._rows: list[str | list[Any]] = []
+        """As JSON. A row of plain values cannot change, and is quicker to encode with the others."""
         self._kwargs = "{}"
 
     @property
@@ -55,7 +58,11 @@ class Chunk:
 
     @property
     def body(self) -> str:
-        return f"[[[{', '.join(self._rows)}]], {self._kwargs}, {{}}]"
+        runs = groupby(self._rows, key=type)
+        rows = ", ".join(
+            ", ".join(map(str, run)) if kind is str else _encode([*run])[1:-1] for kind, run in runs
+        )
+        return f"[[[{rows}]], {self._kwargs}, {{}}]"
 
     def add(self, row: Row, kwargs: Mapping[str, Any]) -> bool:
         """Returns False if the row needs a chunk of its own: it is large, or it cannot be sent.
@@ -66,14 +73,15 @@ class Chunk:
         try:
             if not self.count:
                 self._kwargs = _encode(self.packer.pack_call((), kwargs)[1])
-            text = _encode([self.packer.pack(value) for value in row])
+            packed = [self.packer.pack(value) for value in row]
+            kept = packed if is_immutable(packed) else _encode(packed)
         except Exception as error:
             if not self.count:
                 self.count, self.outcomes = 1, {self.first: Failure(error)}
                 return True
         else:
             if not self.count or self.packer.size - size < FULL_BYTES:
-                self._rows.append(text)
+                self._rows.append(kept)
                 self.count += 1
                 return True
         self.packer.keep_parts(parts)

@@ -56,7 +56,7 @@ class Work:
     @property
     def traced_live(self) -> bool:
         """An unbatched call runs inside Celery's tracer, so that `self.request` and `retry` are real."""
-        return self.spec.batch is None and CHUNK_HEADER not in next(iter(self.requests.values()))
+        return self.spec.batch is None and not next(iter(self.requests.values())).get(CHUNK_HEADER)
 
 
 class Executor:
@@ -65,6 +65,8 @@ class Executor:
     def __init__(self, runtime: Runtime, slot: Slot, hostname: str, report: Callable[..., None]) -> None:
         self.dropped: set[str] = set()
         """The tags of calls for which nothing is to be stored."""
+        self.unreported: Ran | None = None
+        """Set while an unbatched call stores its result, which is usually too brief to be worth a report."""
         self._runtime = runtime
         self._model = runtime.loaded[slot.name]
         self._report = report
@@ -92,11 +94,7 @@ class Executor:
         requests = {tag: pickle.loads(request) for tag, request in order.requests.items()}
         work = Work(order, self._runtime.tasks[order.task], self._runtime.app.tasks[order.task], requests)
         for tag, request in requests.items():
-            try:
-                work.items[tag] = self._open(work, request)
-            except Exception as error:
-                count = len(request["args"][0]) if CHUNK_HEADER in request else 1
-                work.items[tag] = [Item(error=error) for _ in range(count)]
+            work.items[tag] = self._items(work, request)
         if work.spec.prepare is not None or not work.traced_live:
             work.preparing = self._make_rows(work, work.runnable)
         return work
@@ -107,6 +105,8 @@ class Executor:
         self._report(Started(order.number))
         started = time.monotonic()
         _await(work.preparing)
+        if order.timed and work.task.track_started:  # Waiting to store STARTED is not the task's time.
+            self._report(Started(order.number, timed=False))
         if work.traced_live:
             self._run_traced(work, started)
             return False
@@ -128,7 +128,7 @@ class Executor:
                     items = work.items[tag]
                     if tag in self.dropped:
                         outcomes[tag] = Outcome(Kind.IGNORED)
-                    elif CHUNK_HEADER in request:
+                    elif request.get(CHUNK_HEADER):
                         outcomes[tag] = self._recorder.reply(request[CHUNK_HEADER], items, work.seconds)
                     else:
                         outcomes[tag] = self._recorder.replay(work.task, request, items[0], work.seconds)
@@ -143,28 +143,27 @@ class Executor:
         for future in work.preparing:
             future.cancel()
 
-    def _open(self, work: Work, request: dict[str, Any]) -> list[Item]:
-        unpack = self._runtime.payloads.unpacker().unpack
-        if CHUNK_HEADER in request:
-            kwargs = through_outage(lambda: unpack(request["kwargs"]))
-            items = [self._open_row(work, unpack, row, kwargs) for row in request["args"][0]]
-        else:
-            packed = request["args"], request["kwargs"]
-            try:
-                args, kwargs = through_outage(lambda: unpack(packed))
-            except PayloadError:  # A retry must send the envelopes on as envelopes, and not as data.
-                request["args"], request["kwargs"] = mark_packed(packed)
-                raise
-            request["args"], request["kwargs"] = args, kwargs
-            items = [Item(work.spec.row(args, kwargs))]
-        work.keywords = work.spec.keywords(kwargs)
-        return items
-
-    def _open_row(self, work: Work, unpack: Callable[[Any], Any], row: Any, kwargs: Any) -> Item:
+    def _items(self, work: Work, request: dict[str, Any]) -> list[Item]:
+        count = len(request["args"][0]) if request.get(CHUNK_HEADER) else 1
         try:
-            return Item(work.spec.row(through_outage(lambda: unpack(row)), kwargs))
+            return self._open(work, request)
         except Exception as error:
-            return Item(error=error)
+            return [Item(error=error) for _ in range(count)]
+
+    def _open(self, work: Work, request: dict[str, Any]) -> list[Item]:
+        unpack, packed = self._runtime.payloads.unpacker().unpack, (request["args"], request["kwargs"])
+        is_chunk = bool(request.get(CHUNK_HEADER))
+        try:
+            args, kwargs = through_outage(lambda: unpack(packed))
+        except PayloadError:
+            if is_chunk and len(rows := packed[0][0]) > 1:  # A row that cannot be opened fails alone.
+                return [item for row in rows for item in self._items(work, request | {"args": [[row]]})]
+            # A retry must send the envelopes on as envelopes, and not as data.
+            request["args"], request["kwargs"] = mark_packed(packed)
+            raise
+        request["args"], request["kwargs"] = args, kwargs
+        work.keywords = work.spec.keywords(kwargs)
+        return [Item(work.spec.row(row, kwargs)) for row in (args[0] if is_chunk else [args])]
 
     def _make_rows(self, work: Work, items: Sequence[Item]) -> list[Future[None]]:
         if work.spec.prepare is None:
@@ -197,13 +196,15 @@ class Executor:
                 if spec.prepare is None:
                     item.row = spec.copy_of(spec.row(args, kwargs))  # A retry sends the originals.
                 self._caller.run(self._call(work), [item], 1)
+            self.unreported = Ran(order.number, time.monotonic() - started)
             if order.timed:  # Waiting for Redis to take the result is not the task's time.
-                self._report(Ran(order.number, time.monotonic() - started))
+                self._report(self.unreported)
             if tag in self.dropped:
                 raise Ignore
             return self._recorder.value_of(work.task, request, item)
 
         outcome = self._recorder.trace(work.task, request, body)
+        self.unreported = None
         self._report(Ran(order.number, time.monotonic() - started), self._finished(work, {tag: outcome}))
 
     def _call(self, work: Work) -> Call:

@@ -4,6 +4,7 @@ import faulthandler
 import gc
 import multiprocessing
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -50,12 +51,16 @@ class _Link:
             self._socket.sendall(data)
 
 
-def _report_outages(link: _Link) -> None:
-    reported = None
+def _report_delays(link: _Link, executor: Executor) -> None:
+    """Tell the worker what the other threads are waiting for, since they cannot."""
+    outage = storing = None
     while True:
         time.sleep(RETRY_SECONDS)
-        if (error := current_outage()) != reported:
-            link.report(Outage(reported := error))
+        if (error := current_outage()) != outage:
+            link.report(Outage(outage := error))
+        if storing is not None and storing is executor.unreported:
+            link.report(storing)
+        storing = executor.unreported
 
 
 def _essential(target: Callable[[], None], name: str) -> threading.Thread:
@@ -138,7 +143,7 @@ def main(link_descriptor: int, tokens: int) -> int:
     sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
     link = _Link(link_descriptor)
     messages = link.messages()
-    boot: Boot = next(messages)
+    boot: Boot = pickle.loads(next(messages))
     try:
         runtime = boot_model(boot)
     except BaseException as error:
@@ -147,7 +152,7 @@ def main(link_descriptor: int, tokens: int) -> int:
     executor = Executor(runtime, boot.slot, boot.hostname, link.report)
     gc.freeze()  # Otherwise each full collection walks the framework's million objects, and stalls the card.
     link.report(Loaded(executor.held()))
-    _essential(lambda: _report_outages(link), "outages")
+    _essential(lambda: _report_delays(link, executor), "watch")
     try:
         _serve(executor, messages, tokens)
     except BaseException:  # Such as sys.exit() in a task. Threads that it left must not keep this alive.

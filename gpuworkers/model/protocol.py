@@ -3,11 +3,13 @@
 They are one release started from one command, so the format has no version, and pickle is safe.
 """
 
-import pickle
+import json
 import struct
 from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Any, NamedTuple
+
+import msgspec
 
 from ..slot import Slot
 
@@ -36,7 +38,11 @@ class Boot(NamedTuple):
     logfile: str | None
 
 
-class Order(NamedTuple):
+class _Message(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    """These pass several times a call, and pickle would take a tenth of the worker's time for them."""
+
+
+class Order(_Message, frozen=True):
     """Calls of one task to run together."""
 
     number: int
@@ -48,39 +54,41 @@ class Order(NamedTuple):
     """Whether a hard limit applies, so that the worker must hear of each call of the function."""
 
 
-class Drop(NamedTuple):
+class Drop(_Message, frozen=True):
     """These calls were revoked or handed on. Store nothing for them."""
 
     tags: list[str]
 
 
-class Loaded(NamedTuple):
+class Loaded(_Message, frozen=True):
     held: int | None
 
 
-class LoadFailed(NamedTuple):
+class LoadFailed(_Message, frozen=True):
     message: str
     exit_code: int
 
 
-class Started(NamedTuple):
+class Started(_Message, frozen=True):
     order: int
+    timed: bool = True
+    """The hard limit counts from now. If False, it does not count until the next `Started`."""
 
 
-class Ran(NamedTuple):
+class Ran(_Message, frozen=True):
     """The model is free again. The results have yet to be stored."""
 
     order: int
     seconds: float
 
 
-class Broken(NamedTuple):
+class Broken(_Message, frozen=True):
     """The CUDA context no longer works, and the process is about to exit."""
 
     reason: str
 
 
-class Outage(NamedTuple):
+class Outage(_Message, frozen=True):
     """The process has begun to wait for Redis or the result backend, or with None has stopped waiting."""
 
     error: str | None
@@ -97,7 +105,7 @@ class Kind(Enum):
     """The backend works, but refuses this result. The message must not be acknowledged."""
 
 
-class Outcome(NamedTuple):
+class Outcome(_Message, frozen=True):
     """Text only: unpickling a framework's exception would import that framework into the worker."""
 
     kind: Kind
@@ -107,7 +115,7 @@ class Outcome(NamedTuple):
     failed_items: int = 0
 
 
-class Finished(NamedTuple):
+class Finished(_Message, frozen=True):
     order: int
     outcomes: dict[str, Outcome]
     batch_limit: int | None
@@ -116,10 +124,16 @@ class Finished(NamedTuple):
 
 
 Report = Loaded | LoadFailed | Started | Ran | Broken | Outage | Finished
+_DECODER = msgspec.msgpack.Decoder(list[Order | Drop | Report | bytes])
 
 
 def frame(*messages: object) -> bytes:
-    body = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
+    """Each is a `_Message` or bytes."""
+    try:
+        body = msgspec.msgpack.encode(messages)
+    except UnicodeEncodeError:  # The text of an error may hold lone surrogates.
+        text = json.dumps(msgspec.to_builtins(messages), ensure_ascii=False)
+        body = msgspec.msgpack.encode(json.loads(text.encode(errors="replace")))
     return _LENGTH.pack(len(body)) + body
 
 
@@ -129,6 +143,6 @@ def unframe(buffer: bytearray) -> Iterator[Any]:
         end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
         if len(buffer) < end:
             return
-        messages = pickle.loads(buffer[_LENGTH.size : end])
+        messages = _DECODER.decode(buffer[_LENGTH.size : end])
         del buffer[:end]
         yield from messages

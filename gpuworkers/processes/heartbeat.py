@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from ..settings.home import home, state_folder
+from .background import Background
 
 if TYPE_CHECKING:
     from ..broker.records import Holder
@@ -49,7 +50,7 @@ class Heartbeat:
 
 
 class HeartbeatFile:
-    """One process's file and lock. The thread that renews its lease writes it."""
+    """One process's file and lock. It writes on a thread of its own, since a shared folder may stall."""
 
     def __init__(self) -> None:
         self._path = (
@@ -57,6 +58,7 @@ class HeartbeatFile:
         )
         self._lock: IO[str] | None = None
         self._known_dead: set[Path] | None = None
+        self._writer = Background("heartbeat", lambda error: None)  # A full disk shows as silence.
 
     def beat(
         self, holder: "Holder", *, broker: bool, stalled_for: float, served: bool, models: Sequence[str] = ()
@@ -76,12 +78,7 @@ class HeartbeatFile:
             fault=holder.fault,
             device_fault=holder.device_fault,
         )
-        with contextlib.suppress(OSError):  # A full disk must not end the lease that this beats with.
-            if self._lock is None:
-                self._begin()
-            draft = self._path.with_suffix(".new")
-            draft.write_text(json.dumps(asdict(beat)))
-            draft.replace(self._path)
+        self._writer.submit_if_idle(lambda: self._write(beat))
 
     def newly_dead(self) -> list[Heartbeat]:
         """The last heartbeats of the processes here that have died since this was last asked.
@@ -98,9 +95,17 @@ class HeartbeatFile:
         return found
 
     def stop(self) -> None:
+        self._writer.flush(timeout=1)
         _remove(self._path)
         if self._lock is not None:
             self._lock.close()
+
+    def _write(self, beat: Heartbeat) -> None:
+        if self._lock is None:
+            self._begin()
+        draft = self._path.with_suffix(".new")
+        draft.write_text(json.dumps(asdict(beat)))
+        draft.replace(self._path)
 
     def _begin(self) -> None:
         self._lock = self._path.with_suffix(".lock").open("w")

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import PosixPath
 from typing import Any
@@ -10,13 +11,17 @@ _IMMUTABLE = frozenset({int, float, bool, type(None), str, bytes, PosixPath})
 _TENSOR_MODULES = ("tensorflow", "jax", "jaxlib", "keras")
 
 
+def is_immutable(values: Iterable[Any]) -> bool:
+    return _IMMUTABLE.issuperset(map(type, values))
+
+
 def capture(value: Any) -> Any:
     """A copy that shares no changeable part with `value`. What cannot be copied is returned as it is."""
     kind = type(value)
     if kind in _IMMUTABLE:
         return value
     if kind is list or kind is tuple:
-        return kind(value if _IMMUTABLE.issuperset(map(type, value)) else map(capture, value))
+        return kind(value if is_immutable(value) else map(capture, value))
     if kind is dict:
         return {key: capture(member) for key, member in value.items()}
     if isinstance(value, BaseException):

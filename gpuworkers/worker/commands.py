@@ -1,15 +1,15 @@
 """What the state machine asks for. Each docstring names the event that answers, if one does."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from .events import LeaseLapsed
 from .task import Ending, Return, Task
 from .transitions import ModelState
 
 
-@dataclass(frozen=True, kw_only=True)
-class Exchange:
+class Exchange(Struct, frozen=True, kw_only=True):
     """Release some messages and fetch others: `Exchanged` or `ExchangeFailed`. It is safe to repeat."""
 
     acks: Sequence[Task] = ()
@@ -18,7 +18,7 @@ class Exchange:
     wanted: int = 0
     wait: float = 0.0
     """How long to wait for a message, before fetching."""
-    turns: Mapping[str, int] = field(default_factory=dict)
+    turns: Mapping[str, int] = {}
     """By task, how many calls may come from those that wait under its rate limit."""
     takes_chunk: bool = False
     steals: bool = False
@@ -26,30 +26,26 @@ class Exchange:
     """If it was reaped, `HandedOn` comes first."""
 
 
-@dataclass(frozen=True)
-class Submit:
+class Submit(Struct, frozen=True):
     """Stage a batch: `Started`, `Ran` and `Finished`."""
 
     batch: int
     tasks: Sequence[Task]
 
 
-@dataclass(frozen=True)
-class Recall:
+class Recall(Struct, frozen=True):
     """Take the staged batch back: `Recalled`, unless it has started."""
 
     batch: int
 
 
-@dataclass(frozen=True)
-class Drop:
+class Drop(Struct, frozen=True):
     """The model process is to store nothing for these."""
 
     tasks: Sequence[Task]
 
 
-@dataclass(frozen=True)
-class Announce:
+class Announce(Struct, frozen=True):
     """Tell Celery that these have started."""
 
     tasks: Sequence[Task]
@@ -57,67 +53,56 @@ class Announce:
     time: float
 
 
-@dataclass(frozen=True)
-class Report:
+class Report(Struct, frozen=True):
     """Tell Celery and the callers how these ended: `Reported`."""
 
     endings: Sequence[Ending]
 
 
-@dataclass(frozen=True)
-class CheckChords:
+class CheckChords(Struct, frozen=True):
     """`ChordsChecked`."""
 
     tasks: Sequence[Task]
 
 
-@dataclass(frozen=True)
-class RequestSlot:
+class RequestSlot(Struct, frozen=True):
     """Take a slot if the model needs another replica and there is room: `SlotAnswered`."""
 
 
-@dataclass(frozen=True)
-class StepDown:
+class StepDown(Struct, frozen=True):
     """Stop counting as a replica, unless the model would fall below its minimum: `StepDownAnswered`."""
 
 
-@dataclass(frozen=True)
-class ReleaseSlot:
+class ReleaseSlot(Struct, frozen=True):
     """`SlotReleased`."""
 
 
-@dataclass(frozen=True)
-class StartProcess:
+class StartProcess(Struct, frozen=True):
     """`ProcessStarted`, and then `Loaded` or `LoadFailed`."""
 
 
-@dataclass(frozen=True)
-class StopProcess:
+class StopProcess(Struct, frozen=True):
     """`ProcessExited`."""
 
     kill: bool
 
 
-@dataclass(frozen=True)
-class SignalProcess:
+class SignalProcess(Struct, frozen=True):
     signal: int
 
 
-@dataclass(frozen=True)
-class Publish:
+class Publish(Struct, frozen=True):
     """The model has a new state."""
 
     state: ModelState
 
 
-@dataclass(frozen=True)
-class Log:
+class Log(Struct, frozen=True):
     level: int
     text: str
 
 
-@dataclass(frozen=True)
-class Exit:
+class Exit(Struct, frozen=True):
     """The last command. What is still held goes back with the lease."""
 
 

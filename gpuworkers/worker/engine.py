@@ -50,8 +50,9 @@ logger = logging.getLogger(__name__)
 
 WATCH_SECONDS = 0.1
 """How often it looks at what Celery's signal handlers and remote control have set."""
-REPORT_DELAY_SECONDS = 0.01
+REPORT_DELAY_SECONDS = 0.02
 """Reports gather for this long, so that quick tasks do not wake the reporter once each."""
+SWITCH_INTERVAL_SECONDS = 0.0005
 SNAPSHOT_SECONDS = 0.2
 SOLO_EXIT_SECONDS = 3.0
 
@@ -99,6 +100,8 @@ class Engine:
 
     def start(self) -> None:
         gc.freeze()  # What the app imported stays for good, so collections need not walk it.
+        if not self.options.solo:  # So that the engine does not wait 5 ms for a thread that reads messages.
+            sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
         self._thread.start()
 
     def begin(self) -> None:
@@ -115,7 +118,7 @@ class Engine:
         )
 
     def revoke(self, matches: Callable[[Any], bool], terminate_with: int | None) -> None:
-        """Revoke the tasks that it holds, and of whose Celery request `matches` says yes."""
+        """Revoke each held task whose Celery request `matches`."""
 
         def revoke() -> None:
             held = self._state.tasks(TaskState.FETCHED, TaskState.STAGED, TaskState.RUNNING)
@@ -180,7 +183,7 @@ class Engine:
         elif isinstance(event, events.Exchanged) and (celery_state.revoked or celery_state.revoked_stamps):
             # On this thread, so that a revoke finds a task either here or among those that are held.
             revoked = {task.tag for task in event.tasks if is_revoked(task.delivery.request)}
-            event = replace(event, revoked=revoked)
+            event = events.Exchanged(event.tasks, event.more_queued, revoked)
         for command in self._state.handle(event, time.monotonic()):
             self._carry_out(command)
         if self._state.wake_at < self._wake_at:

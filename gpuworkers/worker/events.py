@@ -1,7 +1,8 @@
 """What the state machine is told. The model process's own reports, in `model.protocol`, are events too."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from ..errors import GpuWorkersError
 from ..model.protocol import Report
@@ -9,20 +10,17 @@ from ..scheduling.blame import ChordState
 from .task import Task
 
 
-@dataclass(frozen=True)
-class Begin:
+class Begin(Struct, frozen=True):
     """Celery has connected, and has synchronised its revoked tasks with the other workers."""
 
     has_slot: bool
 
 
-@dataclass(frozen=True)
-class Tick:
+class Tick(Struct, frozen=True):
     """The time in `WorkerState.wake_at` has come."""
 
 
-@dataclass(frozen=True)
-class Exchanged:
+class Exchanged(Struct, frozen=True):
     """Redis has taken all that the last `Exchange` released."""
 
     tasks: Sequence[Task] = ()
@@ -31,13 +29,11 @@ class Exchanged:
     """The tags of those of `tasks` that were revoked before they came."""
 
 
-@dataclass(frozen=True)
-class ExchangeFailed:
+class ExchangeFailed(Struct, frozen=True):
     error: str
 
 
-@dataclass(frozen=True)
-class Reported:
+class Reported(Struct, frozen=True):
     """Of `tags`, those in `requeued` asked to run again, and those in `unstored` have no stored ending."""
 
     tags: Sequence[str]
@@ -45,84 +41,70 @@ class Reported:
     unstored: Collection[str] = ()
 
 
-@dataclass(frozen=True)
-class ChordsChecked:
+class ChordsChecked(Struct, frozen=True):
     states: Mapping[str, ChordState]
 
 
-@dataclass(frozen=True)
-class Revoke:
+class Revoke(Struct, frozen=True):
     tags: Collection[str]
     terminate_with: int | None = None
     """A signal. Without one, a task that is running is left to finish."""
 
 
-@dataclass(frozen=True)
-class RateLimits:
+class RateLimits(Struct, frozen=True):
     rates: Mapping[str, float]
     """Calls a second, for each task that has a limit now."""
 
 
-@dataclass(frozen=True)
-class Recalled:
+class Recalled(Struct, frozen=True):
     """The staged batch was taken back before it started."""
 
     batch: int
 
 
-@dataclass(frozen=True)
-class LeaseLapsed:
+class LeaseLapsed(Struct, frozen=True):
     reaped: bool
     """Its tasks were handed on. Otherwise Redis may merely have lost its record of them."""
 
 
-@dataclass(frozen=True)
-class HandedOn:
+class HandedOn(Struct, frozen=True):
     tags: Collection[str]
 
 
-@dataclass(frozen=True)
-class SlotAnswered:
+class SlotAnswered(Struct, frozen=True):
     granted: bool
     retry_in: float = 0.0
 
 
-@dataclass(frozen=True)
-class StepDownAnswered:
+class StepDownAnswered(Struct, frozen=True):
     allowed: bool
 
 
-@dataclass(frozen=True)
-class SlotReleased:
+class SlotReleased(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class SlotWanted:
+class SlotWanted(Struct, frozen=True):
     """Another model needs the room."""
 
 
-@dataclass(frozen=True)
-class SlotLost:
+class SlotLost(Struct, frozen=True):
     """The room was given away while the lease had lapsed."""
 
 
-@dataclass(frozen=True)
-class ProcessStarted:
+class ProcessStarted(Struct, frozen=True):
     pid: int
 
 
-@dataclass(frozen=True)
-class Measured:
+class Measured(Struct, frozen=True):
     """With `enforce`, NVML's figure for a loaded process has been compared with its slot."""
 
     pid: int
     overrun: str | None = None
-    """If it is past its slot, how it is said to have exited, with both figures."""
+    """If it is past its slot, a phrase with both figures, which stands in for `ProcessExited.how`."""
 
 
-@dataclass(frozen=True)
-class ProcessExited:
+class ProcessExited(Struct, frozen=True):
     how: str
     """Such as "was killed by SIGSEGV"."""
     output: str = ""
@@ -131,13 +113,11 @@ class ProcessExited:
     """By SIGKILL, which comes from outside more often than from the process itself."""
 
 
-@dataclass(frozen=True)
-class Restart:
+class Restart(Struct, frozen=True):
     """Replace the model process once it has finished what it has started."""
 
 
-@dataclass(frozen=True)
-class Shutdown:
+class Shutdown(Struct, frozen=True):
     at_once: bool = False
     error: GpuWorkersError | None = None
 

@@ -24,7 +24,7 @@ from .task import Ending, Reason, Return, ReturnCause, Task, throttled
 logger = logging.getLogger(__name__)
 
 FALSE_ALARM_SECONDS = 0.002
-"""After a ring for a message that another worker got first, so that idle workers do not stampede."""
+"""The pause after a ring for a message that another worker got, so that idle workers do not stampede."""
 MOST_NOTES = 20
 
 
@@ -71,7 +71,10 @@ class Fetcher:
         if command.wanted:
             self._countdown_ends = None if fetch.next_due is None else now + fetch.next_due
             self._false_alarm = rang and not fetch.messages
-        tasks = [self._intake.admit(tag, raw, now - fetch.clock) for tag, raw in fetch.messages]
+        tasks = [
+            self._intake.admit(tag, raw, now - fetch.clock, announced=fetch.sides.get(tag) in turns)
+            for tag, raw in fetch.messages
+        ]
         self._post(Exchanged(tasks, len(tasks) >= command.wanted or any(task.is_chunk for task in tasks)))
 
         # A message that was handed on still needs its payload.

@@ -5,7 +5,7 @@ import math
 import pickle
 import time
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC
 from typing import Annotated, Any
 from uuid import UUID
@@ -83,11 +83,11 @@ class Intake:
             task.acks_late = True  # `task_annotations` may have turned it off.
             self._tasks[spec.name] = (spec, task, symbol_by_name(task.Request))
 
-    def admit(self, tag: str, raw: bytes, clock_offset: float) -> Task:
+    def admit(self, tag: str, raw: bytes, clock_offset: float, *, announced: bool) -> Task:
         """`clock_offset` turns a time by Redis's clock, which all hosts share, into a monotonic one."""
         delivery = Delivery(raw)
         try:
-            return self._task(tag, delivery, clock_offset)
+            return self._task(tag, delivery, clock_offset, announced)
         except RecursionError:
             refusal: Exception = PayloadError("The arguments are nested too deeply. Flatten them.")
         except msgspec.ValidationError as error:
@@ -96,7 +96,7 @@ class Intake:
             refusal = error if isinstance(error, Exception) else RuntimeError(repr(error))
         return Task(tag=tag, refusal=refusal, delivery=delivery)
 
-    def _task(self, tag: str, delivery: Delivery, clock_offset: float) -> Task:
+    def _task(self, tag: str, delivery: Delivery, clock_offset: float, announced: bool) -> Task:
         stored = delivery.stored = Stored.parse(delivery.raw)
         if "task" not in stored.fields["headers"]:
             raise ValueError("it names no task. GPU queues take Celery's task protocol 2")
@@ -152,7 +152,7 @@ class Intake:
             requeues=history.get("requeues", 0),
             delivery=delivery,
         )
-        if eta <= now:
+        if eta <= now and not announced:
             self._announce(request)
         delivery.pickled = pickle.dumps(request.request_dict, pickle.HIGHEST_PROTOCOL)
         delivery.request = request
@@ -162,7 +162,7 @@ class Intake:
             f"{stored.lost_leases} workers died or were cut off while they held {request.humaninfo()}, "
             f"so it may be what kills them. Check their logs, and `gpuworkers dead show {request.id}`."
         )
-        return replace(admitted, refusal=TaskCrashedError(reason))
+        return msgspec.structs.replace(admitted, refusal=TaskCrashedError(reason))
 
     def _request(self, request_class: Any, message: Any, task: Any, delivery: Delivery) -> Any:
         """Its acknowledgement does nothing: the state machine decides when a message is done with."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -110,7 +111,7 @@ class ModelProcess(asyncio.Protocol):
         Thread(target=self._wait, args=(exited,), name="gpuworkers-exit", daemon=True).start()
         transport, _ = await loop.connect_accepted_socket(lambda: self, self._link)
         self._transport = cast(asyncio.WriteTransport, transport)
-        self._send(self._boot)
+        self._send(pickle.dumps(self._boot))
         event = await exited
         with contextlib.suppress(OSError):  # What was sent can still be read, whoever holds the other end.
             self._link.shutdown(socket.SHUT_RD)

@@ -59,7 +59,7 @@ class Reporter:
                     tags.append(task.tag)
                     if not self._report(ending):
                         unstored.add(task.tag)
-                    elif task.delivery.wants_requeue and not task.is_chunk:
+                    elif _wants_requeue(ending):
                         requeued.add(task.tag)
         if tags:
             self._post(Reported(tags, requeued, unstored))
@@ -123,6 +123,13 @@ def _guarded(task: Task, step: Callable[..., object], *args: Any) -> bool:
         logger.exception("Reporting on a call of %s raised an error.", task.name or "no known task")
         return False
     return True
+
+
+def _wants_requeue(ending: Ending) -> bool:
+    """The function asked for it, or else its `Request` did."""
+    if ending.reason is Reason.RAN and ending.detail.kind is Kind.REQUEUED:
+        return True
+    return bool(ending.task.delivery.wants_requeue) and not ending.task.is_chunk
 
 
 def _tell_outcome(request: Any, outcome: Outcome) -> None:

@@ -22,11 +22,11 @@ from ..scheduling.accounting import Card
 from ..settings.units import format_size
 from ..slot import Slot
 from ..slots.booking import Answer, Booking, SlotRequest
+from ..slots.waking import Waker
 from .events import Event, Measured, SlotAnswered, SlotLost, SlotReleased, StepDownAnswered
 from .options import Options
 from .process import ModelProcess, ModelRunner
 from .solo import SoloRunner
-from .waking import Waker
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class SlotKeeper:
         self.booking = Booking(runtime, self.inventory, inbox.holder, request)
         self.slot: Slot | None = None
         self.queue: str | None = None
-        """That of the slot's card."""
+        """The queue of the slot's card."""
         self._pid: int | None = None
         self._runtime = runtime
         self._broker = runtime.connect()
@@ -89,7 +89,9 @@ class SlotKeeper:
     def request(self) -> None:
         try:
             self._post(SlotAnswered(self._waker.try_to_wake(), self._waker.look_at - time.monotonic()))
-        except REDIS_ERRORS:
+        except (DeviceError, *REDIS_ERRORS) as error:
+            if isinstance(error, DeviceError):
+                self.booking.refusal = str(error)
             self._post(SlotAnswered(False, RETRY_SECONDS))
 
     def step_down(self) -> None:
@@ -109,7 +111,7 @@ class SlotKeeper:
         self._measure()
 
     def upkeep(self, *, lapsed: bool = False) -> None:
-        """A slot on the CPU has no entry in the ledger whose absence would show that the lease `lapsed`."""
+        """Report the slot's use, and write the slot again if the ledger has lost it or the lease `lapsed`."""
         self._measure()
         with suppress(DeviceError, *REDIS_ERRORS):  # The readings and the lease report those.
             if not (self.booking.retake() if lapsed else self.booking.upkeep()):

@@ -36,7 +36,7 @@ class SoloRunner:
 
     def attach(self, loop: asyncio.AbstractEventLoop, handle: Callable[[Event], None]) -> None:
         self._loop, self._handle = loop, handle
-        self._worker.hub.call_soon(self._load, self._slot, self._cards)
+        self._worker.hub.call_soon(self._load)
 
     def submit(self, order: Order) -> None:
         self._staged.append(order)
@@ -70,11 +70,12 @@ class SoloRunner:
                 self._ended = isinstance(report, ProcessExited)
                 self._handle(report)
 
-    def _load(self, slot: Slot, cards: Sequence[Card]) -> None:
+    def _load(self) -> None:
+        slot = self._slot
         if self._ended:
             return
         try:
-            pin_this_process(slot, model_environment(slot, cards), _TOO_LATE)
+            pin_this_process(slot, model_environment(slot, self._cards), _TOO_LATE)
             adapter_for(slot).cap(slot)
             load_model(self._runtime, slot)
         except BaseException as error:

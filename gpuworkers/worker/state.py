@@ -7,9 +7,10 @@ works out from the state alone what is due, so the order in which events arrive 
 import itertools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import IntEnum
 from logging import ERROR, INFO, WARNING
+from operator import attrgetter
 from typing import Any
 
 from ..errors import ConfigError, GpuWorkersError, LoadError, NoRoomError, OutOfMemoryError
@@ -64,7 +65,7 @@ class _Held:
     fetched: float
     since: float
     release: Return | Ending | None = None
-    """It is to be returned, or to be a dead letter. Otherwise it is to be acknowledged."""
+    """How it is to leave: a `Return` to a queue, an `Ending` as a dead letter, None acknowledged."""
     saw_claim: bool = False
 
 
@@ -108,12 +109,16 @@ class _Process:
     """Why it is about to exit, if that is known."""
     overdue: _Batch | None = None
     was_within_slot: bool = False
-    """With `enforce`, it gets no task until then, so that none is blamed for what the hook took."""
+    """With `enforce`, no task is staged before this is seen, so none is blamed for what the hook took."""
     overrun: str | None = None
     expected_to_exit: bool = False
-    killed: bool = False
+    killed_at: float = math.inf
     outage: str | None = None
     outage_since: float = math.inf
+
+    @property
+    def killed(self) -> bool:
+        return self.killed_at < math.inf
 
     @property
     def batches(self) -> list[_Batch]:
@@ -151,6 +156,9 @@ class WorkerState:
         self._exchange: commands.Exchange | None = None
         """The one that is under way."""
         self._exchange_at = self._fetched_at = -math.inf
+        """When the exchange under way began, or the next may begin; and when it last fetched."""
+        self._release_at = math.inf
+        """When an exchange is due for what is releasing, if no fetch has taken it along by then."""
         self._more_queued = True
         self._lapse: events.LeaseLapsed | None = None
         self._broker_error: str | None = None
@@ -159,14 +167,15 @@ class WorkerState:
         self._goal = Goal.SERVE
         self._cold = self._begun = self._exited = self._slot_wanted = False
         self._start_at = self._ask_at = -math.inf
-        """When a process may start, and when to ask to wake or to park: never, while an answer is due."""
+        """When a process may start, and when to ask to wake or park: infinite while a request is out."""
         self._load_seconds = 0.0
         self._failures_in_a_row = self._killed_loads = 0
 
     def handle(self, event: events.Event, now: float) -> list[commands.Command]:
         self._now, self._commands, self.wake_at = now, [], math.inf
         if not self._exited:
-            _HANDLERS[type(event)](self, event)
+            if not isinstance(event, events.Tick):
+                _HANDLERS[type(event)](self, event)
             self._advance()
         return self._commands
 
@@ -221,6 +230,8 @@ class WorkerState:
         tag = held.task.tag
         del self._in[held.state][tag]
         held.state, held.since = state, self._now
+        if state is RELEASING:
+            self._release_at = min(self._release_at, self._now + (0 if held.release else ACK_DELAY_SECONDS))
         if state in self._in:
             self._in[state][tag] = held
         else:
@@ -260,10 +271,10 @@ class WorkerState:
         if self._exchange is not None or not self._begun or not self._due(self._exchange_at):
             return
         wanted, wait = self._plan_fetch()
-        releasing = list(self._in[RELEASING].values())
-        if not (wanted or self._lapse or self._broker_error or self._must_release(releasing)):
+        releasing = self._in[RELEASING].values()
+        if not (wanted or self._lapse or self._broker_error or self._due(self._release_at)):
             return
-        process, is_empty_handed = self._process, not self._in[FETCHED]
+        process, is_empty_handed = self._process, not (self._in[FETCHED] or self._in[STAGED])
         self._exchange = commands.Exchange(
             acks=[held.task for held in releasing if held.release is None],
             returns=[held.release for held in releasing if isinstance(held.release, Return)],
@@ -275,21 +286,19 @@ class WorkerState:
             steals=is_empty_handed and process is not None and process.running is None,
             lapse=self._lapse,
         )
-        self._lapse = None
+        self._lapse, self._exchange_at, self._release_at = None, self._now, math.inf
         self._commands.append(self._exchange)
-
-    def _must_release(self, releasing: list[_Held]) -> bool:
-        return bool(releasing) and (
-            any(held.release for held in releasing) or self._due(releasing[0].since + ACK_DELAY_SECONDS)
-        )
 
     def _plan_fetch(self) -> tuple[int, float]:
         """How many messages to fetch now, and how long to wait for the first."""
         process, waiting = self._process, self._in[FETCHED]
-        if process is None or not self._may_stage(process) or (waiting and self._largest_batch() == 1):
+        size = self._fetch_size()
+        wanted = min(size - len(waiting), self._capacity - len(self._held))
+        if process is None or wanted <= 0:
             return 0, 0.0
-        wanted = min(self._fetch_size() - len(waiting), self._capacity - len(self._held))
-        if wanted <= 0:
+        if process.staged is not None:
+            return (wanted if 2 * len(waiting) <= size and self._may_prefetch(process.staged) else 0), 0.0
+        if not self._may_stage(process) or (waiting and self._largest_batch() == 1):
             return 0, 0.0
         if (running := process.running) is not None:
             has_looked, running.reached_ahead = running.reached_ahead, True
@@ -299,6 +308,12 @@ class WorkerState:
             return wanted, 0.0
         moments = [*self._next_turn.values(), *(h.fetched + h.task.max_wait for h in waiting.values())]
         return wanted, min([batching.POLL_SECONDS, *(at - self._now for at in moments if at > self._now)])
+
+    def _may_prefetch(self, staged: _Batch) -> bool:
+        """A quick batch is over before a fetch is, so the next is fetched while it is still staged."""
+        is_quick = self._seconds_by_task.get(staged.head.name, math.inf) < batching.QUICK_WORK_SECONDS
+        is_ordinary = not (staged.head.is_chunk or staged.exclusive or self._solo)
+        return is_quick and is_ordinary and self._more_queued and self.model is READY
 
     def _on_exchanged(self, event: events.Exchanged) -> None:
         exchange, self._exchange, self._broker_error = self._exchange, None, None
@@ -368,6 +383,8 @@ class WorkerState:
             return False
         if process.allowance <= 0 or not self._due(self._paused_until):
             return False
+        if storing and self._now - next(iter(storing.values())).since >= STALL_SECONDS:
+            return False
         if len(storing) + bool(running) >= MOST_STORING_BATCHES or any(b.exclusive for b in storing.values()):
             return False
         if running is None:
@@ -378,9 +395,9 @@ class WorkerState:
     def _stage(self, process: _Process) -> None:
         if not self._in[FETCHED] or not self._may_stage(process):
             return
-        tasks = self.tasks(FETCHED)
-        self._end([Ending(task, Reason.EXPIRED) for task in tasks if task.expires <= self._now])
-        tasks = sorted((task for task in tasks if task.expires > self._now), key=lambda task: task.priority)
+        if expired := [held.task for held in self._in[FETCHED].values() if held.task.expires <= self._now]:
+            self._end([Ending(task, Reason.EXPIRED) for task in expired])
+        tasks = sorted(self.tasks(FETCHED), key=attrgetter("priority"))
         if not tasks or (tasks[0].suspect_limit is not None and process.batches):
             return
         head = tasks[0]
@@ -440,7 +457,7 @@ class WorkerState:
             self._commands.append(commands.Announce([held.task for held in members], process.pid, self._now))
             self._terminate(batch)
         if (batch := process.running) is not None and batch.head.hard_limit and not self._solo:
-            batch.deadline = self._now + batch.head.hard_limit
+            batch.deadline = self._now + batch.head.hard_limit if event.timed else math.inf
 
     def _on_ran(self, event: protocol.Ran) -> None:
         process = self._process
@@ -588,6 +605,10 @@ class WorkerState:
             return f"It cannot use its queues ({self._broker_error}). Mend the broker."
         if now < self._paused_until:
             return f"The result backend refuses its results ({self._unstored_error}). Mend the backend."
+        if process and now >= process.killed_at + EXIT_SECONDS:
+            return "Its model process was killed, and does not exit. Check `nvidia-smi` and the kernel log."
+        if self._exchange is not None and now - self._exchange_at >= STALL_SECONDS:
+            return f"A fetch has taken {STALL_SECONDS:.0f} s. Look for a `task_received` receiver that hangs."
         if now - self._storing_since() >= STALL_SECONDS:
             return (
                 f"A result has waited {STALL_SECONDS:.0f} s to be stored. "
@@ -621,8 +642,13 @@ class WorkerState:
             elif self._goal is Goal.EXIT and self._due(max(give_up_at, since + EXIT_SECONDS)):
                 self._log(WARNING, "Results cannot be stored, so their tasks are handed back to run again.")
                 self._kill(process)
-        if self.model is STOPPING and process and self._due(self._model_since + EXIT_SECONDS):
-            self._kill(process)
+        if self.model is STOPPING and process is not None:
+            if self._due(self._model_since + EXIT_SECONDS):
+                self._kill(process)
+            if self._due(process.killed_at + EXIT_SECONDS):  # It is stuck in the driver, and keeps its slot.
+                self._judge(process, events.ProcessExited("was killed, and did not exit"))
+                if self._goal is Goal.EXIT:
+                    self._enter(STOPPED)
         if self.model in (PARKED, BOOKED, VACATING) and self._goal is Goal.EXIT:
             self._enter(STOPPED)
         elif self.model is BOOKED and self._goal is Goal.PARK:
@@ -661,7 +687,7 @@ class WorkerState:
             self._enter(STOPPING)
         if not process.killed and process.pid is not None:
             self._commands.append(commands.StopProcess(kill=True))
-        process.killed, process.ending = True, process.ending or Cause.ORDERED
+        process.killed_at, process.ending = min(process.killed_at, self._now), process.ending or Cause.ORDERED
 
     def _fail(self, error: GpuWorkersError) -> None:
         self._on_shutdown(events.Shutdown(at_once=True, error=error))
@@ -681,7 +707,7 @@ class WorkerState:
             self._enter(PARKED)
         self._begun = True
 
-    def _on_restart(self, _: events.Restart) -> None:
+    def _on_restart(self, event: events.Restart) -> None:
         if self.model is READY:
             self._leave(Goal.SERVE)
 
@@ -691,7 +717,7 @@ class WorkerState:
             self._goal = Goal.SERVE
             self._enter(BOOKED)
 
-    def _on_slot_wanted(self, _: events.SlotWanted) -> None:
+    def _on_slot_wanted(self, event: events.SlotWanted) -> None:
         self._slot_wanted = self.model is READY and self._now - self._model_since >= MIN_STAY_SECONDS
 
     def _on_step_down_answered(self, event: events.StepDownAnswered) -> None:
@@ -701,11 +727,11 @@ class WorkerState:
             self._log(INFO, f"Parking {self._settings.name}, since {why}.")
             self._leave(Goal.PARK)
 
-    def _on_slot_released(self, _: events.SlotReleased) -> None:
+    def _on_slot_released(self, event: events.SlotReleased) -> None:
         if self.model is VACATING:
             self._enter(PARKED)
 
-    def _on_slot_lost(self, _: events.SlotLost) -> None:
+    def _on_slot_lost(self, event: events.SlotLost) -> None:
         message = "This worker's place was given away while it was paused or cut off"
         if self._solo:
             self._fail(NoRoomError(f"{message}. Start it again when there is room."))
@@ -720,7 +746,7 @@ class WorkerState:
         if self._process.killed:
             self._commands.append(commands.StopProcess(kill=True))
 
-    def _on_loaded(self, _: protocol.Loaded) -> None:
+    def _on_loaded(self, event: protocol.Loaded) -> None:
         if self.model is LOADING and self._process is not None:
             self._load_seconds, self._killed_loads = self._now - self._model_since, 0
             self._process.loaded_at = self._idle_since = self._now
@@ -757,12 +783,10 @@ class WorkerState:
     def _on_process_exited(self, event: events.ProcessExited) -> None:
         process, self._process, name = self._process, None, self._settings.name
         assert process is not None
-        event = replace(event, how=process.overrun or event.how)
-        was_revoked = process.running is not None and process.running.terminate_with is not None
-        cause = (
-            Cause.ORDERED if self._cold else process.ending or (Cause.ORDERED if was_revoked else Cause.CRASH)
-        )
-        self._judge(process, cause, event)
+        event = events.ProcessExited(process.overrun or event.how, event.output, event.killed)
+        cause = self._judge(process, event)
+        if self.model is STOPPED:
+            return
         if self.model is LOADING:
             self._killed_loads += 1
             if not event.killed or self._killed_loads >= blame.CRASH_LIMIT:
@@ -782,8 +806,11 @@ class WorkerState:
             self._enter(STOPPING)
         self._enter(BOOKED)
 
-    def _judge(self, process: _Process, cause: Cause, exited: events.ProcessExited) -> None:
+    def _judge(self, process: _Process, exited: events.ProcessExited) -> Cause:
         """Deal with all that a process held when it ended, and above all with what may have ended it."""
+        was_revoked = process.running is not None and process.running.terminate_with is not None
+        cause = process.ending or (Cause.ORDERED if was_revoked else Cause.CRASH)
+        cause = Cause.ORDERED if self._cold else cause
         if cause is Cause.CRASH:
             # Behind a running batch, a staged one can do harm only through its `prepare` step.
             is_harmless = process.running and process.staged and not process.staged.head.prepares
@@ -807,38 +834,15 @@ class WorkerState:
                 else:
                     history |= {"crashes": task.crashes + 1} if verdict is Verdict.STRIKE else {}
                     self._return([held], ReturnCause.SUSPECT, history=history, note=note)
+        return cause
 
     def _log(self, level: int, text: str) -> None:
         self._commands.append(commands.Log(level, text))
 
 
-_HANDLERS: Mapping[type, Any] = {
-    events.Begin: WorkerState._on_begin,
-    events.Tick: lambda state, event: None,
-    events.Exchanged: WorkerState._on_exchanged,
-    events.ExchangeFailed: WorkerState._on_exchange_failed,
-    events.Reported: WorkerState._on_reported,
-    events.ChordsChecked: WorkerState._on_chords_checked,
-    events.Revoke: WorkerState._on_revoke,
-    events.RateLimits: WorkerState._on_rate_limits,
-    events.Recalled: WorkerState._on_recalled,
-    events.LeaseLapsed: WorkerState._on_lease_lapsed,
-    events.HandedOn: WorkerState._on_handed_on,
-    events.SlotAnswered: WorkerState._on_slot_answered,
-    events.StepDownAnswered: WorkerState._on_step_down_answered,
-    events.SlotReleased: WorkerState._on_slot_released,
-    events.SlotWanted: WorkerState._on_slot_wanted,
-    events.SlotLost: WorkerState._on_slot_lost,
-    events.ProcessStarted: WorkerState._on_process_started,
-    events.Measured: WorkerState._on_measured,
-    events.ProcessExited: WorkerState._on_process_exited,
-    events.Restart: WorkerState._on_restart,
-    events.Shutdown: WorkerState._on_shutdown,
-    protocol.Loaded: WorkerState._on_loaded,
-    protocol.LoadFailed: WorkerState._on_load_failed,
-    protocol.Started: WorkerState._on_started,
-    protocol.Ran: WorkerState._on_ran,
-    protocol.Finished: WorkerState._on_finished,
-    protocol.Broken: WorkerState._on_broken,
-    protocol.Outage: WorkerState._on_outage,
+_HANDLERS = {
+    method.__annotations__["event"]: method
+    for name, method in vars(WorkerState).items()
+    if name[:4] == "_on_"
 }
+"""Each `_on_` method handles the type of event that it is annotated with."""

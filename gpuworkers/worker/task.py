@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Any
 
+from msgspec import Struct
 
-@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
-class Task:
+
+class Task(Struct, frozen=True, kw_only=True, eq=False):
     """One delivery of one message. Times are by this host's monotonic clock."""
 
     tag: str
@@ -59,8 +59,7 @@ class Reason(StrEnum):
 DEAD_LETTER_REASONS = frozenset({Reason.CRASHED, Reason.REFUSED, Reason.UNSTORED, Reason.REQUEUED_TOO_OFTEN})
 
 
-@dataclass(frozen=True, slots=True)
-class Ending:
+class Ending(Struct, frozen=True):
     task: Task
     reason: Reason
     detail: Any = None
@@ -84,14 +83,13 @@ class ReturnCause(StrEnum):
     LEASE_LOST = auto()
 
 
-@dataclass(frozen=True, slots=True)
-class Return:
+class Return(Struct, frozen=True):
     task: Task
     cause: ReturnCause
     delay: float = 0.0
     side_queue: str | None = None
     """The label of the side queue that it goes to. Otherwise it goes to the front of its own queue."""
-    history: Mapping[str, int] = field(default_factory=dict)
+    history: Mapping[str, int] = {}
     """The counts that the message carries from now on."""
     note: str | None = None
     """What happened, for a dead letter that it may become."""

@@ -19,7 +19,7 @@ class TaskState(StrEnum):
     REPORTING = auto()
     """Celery's `Request` is being told. It stores an ending that the worker decided on, such as a revoke."""
     CHORD_WAIT = auto()
-    """Its chord's body has been claimed and not yet sent."""
+    """It is part of a chord, and is held for as long as the chord's body is claimed and not sent."""
     RELEASING = auto()
     """Its end is decided, and Redis has yet to hear of it."""
     ACKNOWLEDGED = auto()
@@ -67,7 +67,7 @@ MODEL_TRANSITIONS: Mapping[ModelState, set[ModelState]] = {
     _M.LOADING: {_M.READY, _M.STOPPING},
     _M.READY: {_M.DRAINING, _M.STOPPING},
     _M.DRAINING: {_M.STOPPING},
-    _M.STOPPING: {_M.BOOKED},
+    _M.STOPPING: {_M.BOOKED, _M.STOPPED},
     _M.VACATING: {_M.PARKED, _M.STOPPED},
     _M.STOPPED: set(),
 }

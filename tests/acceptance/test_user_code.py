@@ -17,6 +17,7 @@ from tests.support.waiting import until
 APP = """
 import numpy as np
 from celery import Task, signals
+from celery.exceptions import Reject
 from celery.worker.request import Request
 
 @gpu.model(memory="1GiB", framework="other")
@@ -86,6 +87,13 @@ for hook in ("on_accepted", "on_success", "on_failure"):
     declare(f"Request.{hook}", type("Base", (Task,), {"Request": request}))
 declare("plain", None)
 
+@gpu.task(model=net, bind=True, Request=request)
+def again(self, model):
+    if not (HERE / "again").exists():
+        (HERE / "again").touch()
+        raise Reject(requeue=True)
+    return self.request.delivery_info["redelivered"]
+
 @gpu.task(model=net, time_limit=0.5, base=type("Broken", (Task,), {"on_failure": fail("on_failure")}))
 def overrun(model):
     note("ran", name="overrun")
@@ -109,17 +117,15 @@ def site(shared_site):
 
 
 @pytest.fixture
-def shop(site):
-    """After each test the worker is the one that it was, holds nothing, and has loaded its model once."""
+def shop(site, request):
+    """After each test the worker is the one that it was, holds nothing, and has had no needless reload."""
     assert site.gpu_worker.popen.poll() is None
     loads = len(site.notes("load"))
     yield site.module
     assert site.gpu_worker.popen.poll() is None
     assert site.module.echo.delay("still here").get(60) == "still here"
     settle(site)
-    assert len(site.notes("load")) - loads == len(
-        [n for n in site.notes("ran")[-1:] if n["name"] == "overrun"]
-    )
+    assert len(site.notes("load")) - loads == ("time_limit" in request.node.name)
 
 
 def settle(site):
@@ -293,6 +299,17 @@ def test_a_late_retry_does_not_overwrite_the_failure_of_the_retry_itself(site, s
         first._backend.mark_as_retry("overtaken", KeyError("first"))
         second._backend.mark_as_failure("overtaken", PayloadError("second"))
     assert shop.app.AsyncResult("overtaken").state == "FAILURE"
+
+
+def test_a_late_start_does_not_overwrite_a_revoke(site, shop):
+    backend = ResultWriter.of(Celery(backend=site.server.url, set_as_current=False).backend)._backend
+    backend.mark_as_revoked("terminated")
+    backend.mark_as_started("terminated")
+    assert shop.app.AsyncResult("terminated").state == "REVOKED"
+
+
+def test_a_task_that_asks_to_be_put_back_runs_again_though_its_request_raises(site, shop):
+    assert shop.again.delay().get(60) is True
 
 
 def test_a_time_limit_whose_handler_raises_still_ends_its_task_once(site, shop):

@@ -11,6 +11,8 @@ from celery.exceptions import TaskRevokedError, TimeLimitExceeded
 from tests.support.waiting import is_running, until
 
 APP = """
+from celery import signals
+
 app.conf.update(json.loads(os.environ.get("SHOP_CONF", "{}")))
 
 if "CLOCK_AHEAD" in os.environ:
@@ -48,6 +50,12 @@ def hold(model, name):
 @gpu.task(model=net, rate_limit="2/s")
 def limited(model):
     note("limited")
+
+tracked = gpu.task(model=net, name="tracked", track_started=True, time_limit=2)(lambda model: "ran")
+
+@signals.task_received.connect
+def received(request, **_):
+    note("received", id=request.id)
 
 if os.environ.get("CODE") == "old":
     gpu.task(model=net, name="grown", batch=4)(lambda model, values: ["old"] * len(values))
@@ -105,6 +113,31 @@ def test_with_the_result_redis_down_a_worker_stops_fetching_says_why_and_then_go
     until(lambda: site.record(worker)["fault"])
     assert worker.stop() == 0
     assert site.server.client.llen("gpu.net") == 1
+
+
+def test_waiting_to_store_started_does_not_count_against_a_time_limit(site, results):
+    worker = site.worker("net")
+    results.kill()
+    result = site.module.tracked.delay()
+    until(lambda: site.record(worker)["fault"])
+    site.run("sleep", 2)  # The outage itself, which outlasts the limit.
+    results.start()
+    assert (result.get(60), len(site.notes("load"))) == ("ran", 1)
+
+
+def test_a_full_redis_that_was_away_is_still_drained(site):
+    shop = shop_with(site)
+    worker = site.worker("net")
+    shop.hold.delay("go")
+    until(lambda: site.notes("holding"))
+    waiting = [shop.echo.delay(n) for n in range(10)]
+    site.server.client.config_set("maxmemory", 1)
+    site.server.process.send_signal(signal.SIGSTOP)
+    until(lambda: "is away" in worker.output)
+    site.server.process.send_signal(signal.SIGCONT)
+    until(lambda: "Redis is back" in worker.output)
+    site.release("go")
+    until(lambda: all(result.ready() for result in waiting))
 
 
 def test_with_another_backend_down_a_result_waits_and_its_task_runs_once(site):
@@ -253,3 +286,4 @@ def test_a_rate_limit_holds_behind_a_long_task_and_ends_when_it_is_lifted(site):
     shop.app.control.rate_limit(shop.limited.name, 0)
     calls.get(60)
     assert len(site.notes("limited")) == 400
+    assert [note["id"] for note in site.notes("received")].count(calls.results[-1].id) == 1

@@ -76,6 +76,22 @@ def test_a_handler_that_hangs_is_a_fault_and_does_not_hold_up_a_shutdown_for_eve
     world.run_until(world.has_ended)
 
 
+def test_a_process_that_does_not_die_gives_up_its_tasks_and_does_not_hold_up_a_shutdown(world):
+    (stuck,) = send(world, "hangs")
+    world.run_until(lambda: snapshot(world).active)
+    world.process.dead = True  # So it reports nothing more, not even its exit.
+    world.run_for(TIME_LIMIT + EXIT_SECONDS + 1)
+    assert (world.results[stuck], "does not exit" in snapshot(world).fault) == ("timed_out", True)
+    first = world.state
+    world.tell(events.Shutdown())
+    world.run_until(lambda: world.state is not first, seconds=1)
+
+
+def test_a_fetch_that_never_returns_is_a_fault(world):
+    world.pass_time(STALL_SECONDS)
+    assert "task_received" in snapshot(world).fault
+
+
 def test_a_result_that_is_refused_runs_a_bounded_number_of_times_and_is_kept(world):
     bad, mate = send(world, "unstorable", "plain")
     world.run_until(world.has_ended)

@@ -182,7 +182,8 @@ class World:
         for task in [*done.acks, *(each.task for each in (*done.returns, *done.dead_letters))]:
             del self.held[task.tag]
         self.held |= {task.tag: task for task in event.tasks}
-        return replace(event, revoked={task.tag for task in event.tasks if task.delivery.id in self.revoked})
+        revoked = {task.tag for task in event.tasks if task.delivery.id in self.revoked}
+        return events.Exchanged(event.tasks, event.more_queued, revoked)
 
     def _carry_out(self, command):
         process = self.process
@@ -227,7 +228,8 @@ class World:
             case commands.Publish(ModelState.READY) if process:
                 process.needs_measuring = True
             case commands.Exit():
-                assert process is None or process.dead, "it exits and leaves its model process"
+                is_gone = process is None or process.dead
+                assert is_gone or self.state.snapshot(self.now).fault, "it leaves its model process behind"
                 self.exited = True
 
     def _check_blame(self, ending):
@@ -260,6 +262,7 @@ class World:
             replies.append(events.ExchangeFailed("ConnectionError"))
             return True
         has_work = self.queue and (command.takes_chunk or self.queue[0].kind != "chunk")
+        has_work = has_work or any(self.side.get(throttled(name)) for name in command.turns)
         if not has_work and self.now < self.exchange_at:
             return False
         if command.lapse:

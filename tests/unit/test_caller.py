@@ -30,7 +30,11 @@ class Bench:
 
     def run(self, values, **kwargs):
         pack = Packer(None).pack
-        request = {"args": [[[pack(value)] for value in values]], "kwargs": pack(kwargs), CHUNK_HEADER: {}}
+        request = {
+            "args": [[[pack(value)] for value in values]],
+            "kwargs": pack(kwargs),
+            CHUNK_HEADER: {"first": 0},
+        }
         work = self.executor.read(Order(1, "task", {"tag": pickle.dumps(request)}, None, False))
         self.executor.run(work)
         return work.items["tag"]

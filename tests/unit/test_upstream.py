@@ -38,6 +38,13 @@ FINGERPRINTS = {
     "kombu.transport.redis:Channel._put": "e4ed4fad3b36",
     "kombu.transport.redis:Channel._q_for_pri": "536729269c5b",
     "kombu.transport.virtual.base:Channel._inplace_augment_message": "15fdac90a7f6",
+    "celery.backends.base:Backend._call_task_errbacks": "18896a6fbb98",
+    "celery.result:AsyncResult._maybe_set_cache": "8195cc4c98ce",
+    "celery.worker.request:Request._announce_revoked": "72be2d9fa6a4",
+    "kombu.message:Message._decode": "78543440070b",
+    "kombu.serialization:SerializerRegistry.loads": "3a39def944d2",
+    "kombu.transport.redis:Channel._connparams": "a022ec2c2592",
+    "kombu.connection:ConnectionPool.new": "86a161969bc7",
 }
 
 

@@ -1,7 +1,7 @@
 -- One turn of a worker: acknowledges finished messages, and moves new ones into its in-flight record.
 -- Returns {size of that record, acknowledged tags that were no longer its own, milliseconds until the
 -- next countdown is due or -1, a sibling's oldest message as {list, digest} or {}, {tag, message, ...},
--- the time in milliseconds if anything was fetched}.
+-- the time in milliseconds if anything was fetched, {side queue's label, ...} for the first messages}.
 local holder, model, acks, wanted, sequence = ARGV[1], ARGV[2], cjson.decode(ARGV[3]), tonumber(ARGV[4]), ARGV[5]
 local sources, bulk_list, chunk_mark, takes_chunk = cjson.decode(ARGV[6]), ARGV[7], ARGV[8], ARGV[9] == '1'
 local shared_list, steals, seen_list, seen_digest = ARGV[10], ARGV[11] == '1', ARGV[12], ARGV[13]
@@ -10,7 +10,7 @@ local SIBLINGS_SAMPLED, DUE_AT_ONCE = 16, 256
 
 go_on_when_full()
 local inflight = key('inflight', holder)
-local disowned, fetched, seen, next_due = {}, {}, {}, -1
+local disowned, fetched, seen, next_due, from_side = {}, {}, {}, -1, {}
 
 for _, tag in ipairs(acks) do
   if redis.call('HDEL', inflight, tag) == 0 then disowned[#disowned + 1] = tag end
@@ -74,6 +74,7 @@ if wanted > 0 and redis.call('ZSCORE', key('leases'), holder) then
   release_due()
   for _, side in ipairs(side_sources) do
     if wanted > 0 then take(side[1], side[2], math.min(side[3], wanted)) end
+    while #from_side < #fetched / 2 do from_side[#from_side + 1] = side[4] end
   end
   for _, source in ipairs(sources) do
     if wanted <= 0 then break end
@@ -82,4 +83,4 @@ if wanted > 0 and redis.call('ZSCORE', key('leases'), holder) then
   if steals and #fetched == 0 then steal() end
 end
 
-return {redis.call('HLEN', inflight), disowned, next_due, seen, fetched, #fetched > 0 and now_ms() or 0}
+return {redis.call('HLEN', inflight), disowned, next_due, seen, fetched, #fetched > 0 and now_ms() or 0, from_side}

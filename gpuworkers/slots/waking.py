@@ -10,7 +10,7 @@ from ..broker.census import Census, take_census
 from ..broker.connection import Broker
 from ..scheduling.scaling import Demand, wanted_replicas
 from ..settings.schema import ModelSettings
-from ..slots.booking import POLL_SECONDS, Answer, Booking
+from .booking import POLL_SECONDS, Answer, Booking
 
 RELAXED_POLL_SECONDS = 0.5
 """While other replicas serve the model, nobody is waiting for this one in particular."""
