@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..sources import MediaError, confine
+from .absence import is_absence
 from .store import FileRecord, FileState, Store
 
 
@@ -51,6 +52,9 @@ class Matcher:
         self._by_size: dict[int, _SameSize] = {}
         self._new_by_size: dict[int, FileState] = {}
         self._new_by_digest: dict[bytes | None, FileState] = {}
+        self._absent: set[FileState] = set()
+        self.found_again: dict[FileState, FileState] = {}
+        """Each indexed file that is absent, and a file of this run that has its content."""
 
     def earlier_record(self, state: FileState, own: FileRecord | None) -> tuple[FileRecord, bool] | None:
         """A record of the same content, and whether it must be copied because its own file still needs it."""
@@ -58,9 +62,12 @@ class Matcher:
             return own, False
         peers = self._same_size(state.size)
         digest = self._digests.of(state) if peers.orphans or peers.to_copy else None
-        if digest and peers.orphans.get(digest):
-            return peers.orphans[digest].pop(), False
+        if digest and (orphans := peers.orphans.get(digest)):
+            # Any of several may be the one that moved. The first file with this content notes them all.
+            self._note_found(orphans[-1:] if orphans[-1].state in self.found_again else orphans, state)
+            return orphans.pop(), False
         if orphan := _take_by_time(peers.orphans_by_time.get(state.mtime_ns, []), state):
+            self._note_found([orphan], state)
             return orphan, False
         return (peers.to_copy[digest], True) if digest in peers.to_copy else None
 
@@ -72,6 +79,9 @@ class Matcher:
         self._new_by_digest.setdefault(self._digests.of(first), first)
         twin = self._new_by_digest.setdefault(digest, state)
         return None if twin == state else twin
+
+    def _note_found(self, orphans: list[FileRecord], state: FileState) -> None:
+        self.found_again |= {each.state: state for each in orphans if each.state in self._absent}
 
     def _same_size(self, size: int) -> _SameSize:
         if size not in self._by_size:
@@ -92,17 +102,14 @@ class Matcher:
         try:
             now = _state_now(path)
         except OSError as error:
+            if is_absence(error):
+                self._absent.add(record.state)
             return is_absence(error)
         if os.path.realpath(path) != path:  # It has moved, and left a link behind.
             return True
         if now == record.state:
             return False
         return now.size != record.state.size or not record.digest or self._digests.of(now) != record.digest
-
-
-def is_absence(error: OSError) -> bool:
-    """A file that merely cannot be reached is not gone."""
-    return isinstance(error, FileNotFoundError | NotADirectoryError)
 
 
 def _take_by_time(orphans: list[FileRecord], state: FileState) -> FileRecord | None:

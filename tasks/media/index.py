@@ -77,7 +77,7 @@ class Index:
         """Index what is new, edited or unfinished, or with `reindex` everything, and follow what has moved.
 
         `prune` forgets files that have gone from the named folders. Where that looks like an accident, it
-        raises `PruneRefused` before any entry has changed, unless `confirm_prune` is given.
+        raises `PruneRefused` and leaves the index as it was, unless `confirm_prune` is given.
         """
         recipe, store = Recipe(fps, objects, threshold), Store(self._database)
         plan = make_plan(store, paths, recipe, prune=prune, confirm_prune=confirm_prune, reindex=reindex)

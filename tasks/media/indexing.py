@@ -26,15 +26,14 @@ def carry_out(
     on_failure: OnFailure | None = None,
     on_warning: OnWarning | None = None,
 ) -> IndexReport:
-    """Each piece is committed as it arrives, so another plan takes up where a killed run stopped."""
+    """Each piece is committed as it arrives, so another plan takes up where a killed run stopped.
+
+    Nothing is written until the indexer's first vectors show that its model is the index's.
+    """
     run = _Run(plan, store, Progress(plan.todo, plan.recipe.fps, on_progress), on_failure, on_warning)
-    store.reuse(plan.reuses)
-    if plan.reindex:
-        store.expire(state.path for state in plan.todo.values())
     run.embed()
     run.copy_to_twins()
 
-    # Removals come last, so that an index which refuses this indexer has lost nothing by then.
     for state in [*plan.spoiled, *(plan.todo[file] for file in run.failed)]:
         store.note_failure(state)
     for state in plan.sound_only:
@@ -69,12 +68,19 @@ class _Run:
             self._count_partly_read(warning)
 
     def embed(self) -> None:
+        begun = False
         for piece, frames, reply in embed_pieces(self._detected()):
             if isinstance(reply, Failure):
                 self._fail(piece.file, reply)
             else:
+                if not begun:
+                    self._store.check_model(reply["model"])
+                    self._begin()
+                    begun = True
                 self._add(piece, frames, reply)
             self._progress.advance(piece)
+        if not begun:
+            self._begin()
 
     def copy_to_twins(self) -> None:
         """A twin shares the fate of the file that was embedded for both."""
@@ -101,6 +107,15 @@ class _Run:
             partly_read=tuple(self._partly_read),
             passed_over=dict(self._plan.passed_over.most_common()),
         )
+
+    def _begin(self) -> None:
+        """The changes that must come before the first new entry."""
+        plan, store = self._plan, self._store
+        store.upgrade()
+        store.remove(plan.vacated)
+        store.reuse(plan.reuses)
+        if plan.reindex:
+            store.expire(state.path for state in plan.todo.values())
 
     def _detected(self) -> Iterator[tuple[Piece, Sequence[Frame]]]:
         recipe = self._plan.recipe

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ..detector import DEFAULT_THRESHOLD
 from ..images import read_image
 from ..sources import MediaError
+from .absence import really_moved
 from .detection import checked_query
 from .identity import Digests, Matcher
 from .inputs import MediaFile, examine
@@ -64,6 +66,8 @@ class Plan:
     passed_over: Counter[str] = field(default_factory=Counter)
 
     reuses: list[Reuse] = field(default_factory=list)
+    vacated: list[bytes] = field(default_factory=list)
+    """Files that have moved, but whose new path gets a copy of another file's entries."""
     spoiled: list[FileState] = field(default_factory=list)
     """Files among the failures, whose earlier entries no longer stand."""
     sound_only: list[FileState] = field(default_factory=list)
@@ -99,6 +103,7 @@ def make_plan(
                 plan.unchanged += 1
             else:
                 planner.place(listing)
+    planner.spare_absent_disks(roots, present)
 
     moves = {each.source: each.target for each in plan.reuses if not each.copy}
     redone = {state.path for state in plan.todo.values()}
@@ -106,7 +111,9 @@ def make_plan(
     plan.unhashed = [state for state in unhashed if state.path in present and state.path not in redone]
     if prune or confirm_prune:
         entries = store.entry_counts()
-        plan.gone = find_gone(roots, entries.keys() - present - {state.path for state in moves})
+        plan.gone = find_gone(
+            roots, entries.keys() - present - {state.path for state in moves} - {*plan.vacated}
+        )
         if confirm_prune:  # A folder that is being forgotten has not failed by being missing.
             plan.failures = [each for each in plan.failures if not find_gone([each.source], plan.gone)]
         else:
@@ -137,6 +144,21 @@ class _Planner:
             plan.unchanged += 1
         else:
             plan.moved += 1
+
+    def spare_absent_disks(self, roots: Sequence[str], present: Collection[bytes]) -> None:
+        """Turn a move into a copy where the file's disk may only be away. Call it once all are placed."""
+        plan, found_again = self._plan, self._matcher.found_again
+        if not found_again:
+            return
+        moved = really_moved(found_again, roots, present, self._store.entry_counts())
+        unclaimed: defaultdict[bytes | None, list[bytes]] = defaultdict(list)
+        for old in sorted(moved - {each.source for each in plan.reuses}):
+            unclaimed[plan.digests.of(found_again[old])].append(old.path)
+        for place, reuse in enumerate(plan.reuses):
+            if not reuse.copy and reuse.source in found_again and reuse.source not in moved:
+                plan.reuses[place] = reuse._replace(copy=True)
+                if unclaimed and (paths := unclaimed.get(plan.digests.of(reuse.target))):
+                    plan.vacated.append(paths.pop())
 
     def _is_current(self, record: FileRecord) -> bool:
         return record.next_tick is None and record.recipe in self.recipes

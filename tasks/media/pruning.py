@@ -10,7 +10,7 @@ from pathlib import Path
 from gpuworkers import GpuWorkersError
 
 from ..sources import display_name
-from .identity import is_absence
+from .absence import PathSet, is_absence, missing_part
 
 _FOLDERS_SHOWN = 10
 
@@ -36,7 +36,7 @@ def check_safe(
     if not gone:
         return
     lost, total = sum(entries[path] for path in gone), sum(entries.values())
-    doubts = [*_doubtful_roots(roots, present), *_emptied_folders(gone)]
+    doubts = [*_doubtful_roots(roots, present), *_emptied_folders(gone, present)]
     if 2 * lost > total or 2 * len(gone) > len(entries):
         doubts.append("most of the index would go")
     if not doubts:
@@ -63,13 +63,12 @@ def _doubtful_roots(roots: Sequence[str], present: Collection[bytes]) -> Iterato
             yield f"{display_name(root)} holds no photos or videos"
 
 
-def _emptied_folders(gone: Sequence[bytes]) -> Iterator[str]:
-    """A mount point further down is an empty folder while its disk is away."""
-    parents = {Path(os.fsdecode(path)).parent for path in gone}
-    survivors = {next(filter(os.path.isdir, (parent, *parent.parents))) for parent in parents}
-    for folder in sorted(survivors):
-        if not any(not child.name.startswith(".") for child in folder.glob("*")):
-            yield f"{display_name(folder)} is empty"
+def _emptied_folders(gone: Sequence[bytes], present: Collection[bytes]) -> Iterator[str]:
+    """A mount point further down holds no media while its disk is away, whatever else it holds."""
+    media = PathSet(present)
+    for folder in sorted({missing_part(path).parent for path in gone}):
+        if not media.under(folder):
+            yield f"{display_name(folder)} holds no photos or videos"
 
 
 def _prefix(root: str) -> bytes:

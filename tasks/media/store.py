@@ -18,6 +18,15 @@ _NO_RECIPE = "{}"
 _TALLY = "frames_read, frames_lost, frames_blemished"
 _CONTENT = f"recipe, next_tick, digest, sound_only, warning, {_TALLY}"
 _ENTRY = "time, label, x0, y0, x1, y1, vector, confidence"
+_COPY_OF_FORMAT_1 = (
+    "DROP TABLE IF EXISTS temp.old_files",
+    """CREATE TEMP TABLE old_files AS SELECT
+        id, path, size, mtime_ns, recipe, next_tick, NULL AS digest, 0 AS sound_only, NULL AS warning,
+        0 AS frames_read, 0 AS frames_lost, 0 AS frames_blemished FROM files""",
+    "CREATE INDEX temp.old_files_by_path ON old_files (path)",
+    "CREATE INDEX temp.old_files_by_size ON old_files (size)",
+)
+"""The `files` table as the upgrade will leave it, in a copy that lies outside the index file."""
 
 
 class FileState(NamedTuple):
@@ -70,11 +79,24 @@ class Reuse(NamedTuple):
 
 
 class Store:
-    """Reads and changes which files an index holds. Each change is atomic, and safe beside another run."""
+    """Reads and changes which files an index holds. Each change is atomic, and safe beside another run.
+
+    An index of format 1 can be read as it stands, and needs `upgrade` before the first change.
+    """
 
     def __init__(self, database: Database) -> None:
-        database.upgrade()
-        self._database = database
+        self._database, self._files = database, "files"
+        if database.format == 1:
+            for statement in _COPY_OF_FORMAT_1:
+                database.rows(statement)
+            self._files = "old_files"
+
+    def upgrade(self) -> None:
+        self._database.upgrade()
+        self._files = "files"
+
+    def check_model(self, model: str) -> None:
+        check_model(self._database, model)
 
     def record(self, path: bytes) -> FileRecord | None:
         return next(iter(self._records("path = ?", path)), None)
@@ -85,14 +107,14 @@ class Store:
     def wholly_read(self, recipes: Collection[str]) -> set[tuple[bytes, int, int]]:
         """The state of each file that was read to its end by one of these recipes, with nothing missing."""
         query = (
-            "SELECT path, size, mtime_ns FROM files WHERE next_tick IS NULL AND warning IS NULL AND NOT"
-            f" (frames_lost OR frames_blemished) AND recipe IN ({', '.join('?' * len(recipes))})"
+            f"SELECT path, size, mtime_ns FROM {self._files} WHERE next_tick IS NULL AND warning IS NULL"
+            f" AND NOT (frames_lost OR frames_blemished) AND recipe IN ({', '.join('?' * len(recipes))})"
         )
         return set(self._database.rows(query, list(recipes)))
 
     def without_digest(self) -> list[FileState]:
         query = (
-            "SELECT path, size, mtime_ns FROM files"
+            f"SELECT path, size, mtime_ns FROM {self._files}"
             " WHERE digest IS NULL AND next_tick IS NULL AND NOT sound_only"
         )
         return [FileState(*row) for row in self._database.rows(query)]
@@ -174,7 +196,7 @@ class Store:
 
     def _records(self, condition: str, value: object) -> list[FileRecord]:
         rows = self._database.rows(
-            f"SELECT path, size, mtime_ns, {_CONTENT} FROM files WHERE {condition}", [value]
+            f"SELECT path, size, mtime_ns, {_CONTENT} FROM {self._files} WHERE {condition}", [value]
         )
         records = []
         for path, size, mtime_ns, recipe, next_tick, digest, sound_only, warning, *counts in rows:

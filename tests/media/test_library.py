@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuworkers.tasks import PruneRefused
+from gpuworkers.tasks import IndexFileError, PruneRefused
 from tests.media.clips import RATE, write_numbered, write_sound, zero
 from tests.media.library import Library
 
@@ -179,17 +179,14 @@ def disks(library):
         (None, "small", "small is missing"),
         ([], "small", "small holds no photos or videos"),
         (["NOT MOUNTED.txt"], "small", "small holds no photos or videos"),
-        ([], ".", "small is empty"),
-        ([".placeholder"], ".", "small is empty"),
+        ([], ".", "small holds no photos or videos"),
+        ([".placeholder"], ".", "small holds no photos or videos"),
+        (["NOT MOUNTED.txt"], ".", "small holds no photos or videos"),
     ],
 )
 def test_pruning_with_a_disk_away_loses_nothing_until_it_is_confirmed(library, disks, left, named, reason):
     small, large = disks
-    shutil.rmtree(small)
-    if left is not None:
-        small.mkdir()
-        for name in left:
-            (small / name).touch()
+    unmount(small, left)
 
     with pytest.raises(PruneRefused, match=f"{reason}. Pruning would remove 2 of 7 files") as refusal:
         library.update(library.root / named, large, prune=True)
@@ -209,3 +206,83 @@ def test_pruning_most_of_the_index_is_refused_and_pruning_a_little_is_not(librar
     shutil.rmtree(small)
     assert library.update(large, prune=True).removed == 0
     assert library.update(prune=True).removed == 2
+
+
+def unmount(disk, left):
+    """`left` is what the mount point then holds, or None if it goes with the disk."""
+    shutil.rmtree(disk)
+    if left is not None:
+        disk.mkdir()
+        for name in left:
+            (disk / name).touch()
+
+
+@pytest.mark.parametrize("named", ["work", "."])
+@pytest.mark.parametrize(
+    ("left", "copied", "copy"),
+    [
+        ([], 5, shutil.copy2),
+        (["NOT MOUNTED.txt"], 5, shutil.copy2),
+        (None, 2, shutil.copy2),
+        (None, 4, shutil.copy),
+    ],
+)
+def test_copies_from_a_disk_that_is_away_take_none_of_its_entries(library, disks, named, left, copied, copy):
+    _, large = disks
+    before, work = library.numbers(), library.root / "work"
+    work.mkdir()
+    copies = {f"work/{number}.jpg": number for number in range(2, 2 + copied)}
+    for number in copies.values():
+        copy(large / f"2020/{number}.jpg", work)
+    unmount(large, left)
+
+    assert (library.update(library.root / named).moved, library.embedded) == (copied, [])
+    assert library.numbers() == before | copies
+
+
+def test_a_whole_copy_of_a_disk_whose_mount_point_has_gone_takes_none_of_its_entries(library):
+    disk = library.photo("mnt/archive/a.jpg", 1).parent
+    library.update()
+    shutil.copytree(disk, library.root / "work")
+    unmount(disk, None)
+    library.update(library.root / "work")
+    assert library.numbers() == {"mnt/archive/a.jpg": 1, "work/a.jpg": 1}
+
+
+@pytest.mark.parametrize("backup", ["a backup", "the backup"])
+def test_a_renamed_folder_leaves_no_dead_hit_while_its_backup_is_away(library, backup):
+    for folder in (backup, "old"):
+        library.photo(f"{folder}/a.jpg", 1)
+    library.update()
+    unmount(library.root / backup, [])
+    (library.root / "old").rename(library.root / "new")
+
+    assert counts(library.update(library.root / "new", prune=True)) == (0, 1, 0, 0)
+    assert library.numbers() == {f"{backup}/a.jpg": 1, "new/a.jpg": 1}
+
+
+def test_a_renamed_folder_is_followed_though_one_of_its_files_was_deleted(library, disks):
+    _, large = disks
+    (large / "2020/6.jpg").unlink()
+    large.rename(library.root / "big")
+    assert (counts(library.update(prune=True)), library.embedded) == ((0, 4, 2, 1), [])
+    assert not any(name.startswith("large") for name in library.numbers())
+
+
+def test_a_file_that_moves_out_of_a_folder_that_is_not_named_leaves_no_dead_hit(library, disks):
+    small, large = disks
+    (small / "2020/0.jpg").rename(large / "0.jpg")
+    library.update(large)
+    assert [name for name, number in library.numbers().items() if number == 0] == ["large/0.jpg"]
+
+
+@pytest.mark.parametrize("reindex", [False, True])
+def test_a_run_with_another_model_is_refused_before_anything_changes(library, disks, reindex):
+    small, _ = disks
+    library.sql("UPDATE meta SET value = 'older-model'")
+    before = library.index_path.read_bytes()
+    small.rename(library.root / "renamed")
+    library.photo("new.jpg", 9)
+    with pytest.raises(IndexFileError, match="made by older-model"):
+        library.update(reindex=reindex)
+    assert library.index_path.read_bytes() == before

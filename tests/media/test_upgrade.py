@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuworkers.tasks import Index
+from gpuworkers.tasks import Index, IndexFileError, PruneRefused
 from gpuworkers.tasks.media.database import Database
 from gpuworkers.tasks.media.searching import Searcher
 from tests.media.clips import numbered
@@ -83,6 +83,20 @@ def test_a_folder_that_was_renamed_before_the_upgrade_is_not_embedded_either(lib
 def test_a_file_that_was_copied_before_the_upgrade_is_not_embedded_either(library):
     shutil.copy(library.root / "trip/clip.mp4", library.root / "again.mp4")
     assert (library.update().moved, library.embedded) == (1, [])
+
+
+def test_a_refused_run_does_not_upgrade_it_and_the_next_run_does(library):
+    library.sql("UPDATE meta SET value = 'older-model'")
+    before = library.index_path.read_bytes()
+    away = (library.root / "trip").rename(library.root.with_name("away"))
+    with Index(library.index_path) as index:
+        with pytest.raises(PruneRefused):
+            index.update(library.root, prune=True)
+        away.rename(library.root / "rome")
+        with pytest.raises(IndexFileError, match="made by older-model"):
+            index.update(library.root, reindex=True)
+    assert library.index_path.read_bytes() == before
+    assert (library.update().moved, library.sql("PRAGMA user_version")) == (3, [(2,)])
 
 
 def _update_until_killed(library, statement):
