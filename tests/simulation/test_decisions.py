@@ -114,7 +114,7 @@ def test_a_rate_limit_holds_behind_a_long_task_and_lets_other_tasks_by(world):
     assert other in world.results
     world.set_limit(False)
     world.run_for(0.2)
-    assert world.has_ended()
+    assert [world.results.get(each) for each in limited] == ["SUCCESS"] * 40
 
 
 def test_a_chords_part_is_held_while_its_body_is_claimed_and_runs_again_once_the_claim_lapses(world):
