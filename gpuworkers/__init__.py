@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, Any
 from .errors import (
     BrokerError,
     ConfigError,
+    DeadlineError,
     DeviceError,
     GpuWorkersError,
     NoRoomError,
     OutOfMemoryError,
+    OverloadedError,
     PayloadError,
+    StreamRestartedError,
     TaskCrashedError,
 )
 
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BrokerError",
     "ConfigError",
+    "DeadlineError",
     "DeviceError",
     "GpuPool",
     "GpuResult",
@@ -32,8 +36,10 @@ __all__ = [
     "Model",
     "NoRoomError",
     "OutOfMemoryError",
+    "OverloadedError",
     "PayloadError",
     "Slot",
+    "StreamRestartedError",
     "TaskCrashedError",
 ]
 

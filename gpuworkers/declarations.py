@@ -1,14 +1,16 @@
 """Models and tasks as the decorators declare them."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from inspect import Parameter
 from itertools import islice
+from numbers import Real
 from typing import Any, Generic, TypeVar
 
-from .errors import ConfigError
+from .errors import ConfigError, PayloadError, suggest
 from .slot import Slot
 from .values.capture import capture, is_immutable
 
@@ -43,6 +45,10 @@ class TaskSpec:
     max_wait: float = 0.0
     prepare: Callable[..., Any] | None = None
     example: Callable[[], Any] | None = None
+    cost: Callable[..., float] | None = None
+    max_cost: float | None = None
+    fair_by: str | None = None
+    deadline: float | None = None
 
     def check(self) -> None:
         """Refuse, where it is declared, a function that no call could satisfy."""
@@ -50,11 +56,19 @@ class TaskSpec:
         if len(leading) <= self.bind or any(parameter.kind not in _POSITIONAL for parameter in leading):
             expected = "(self, model, ...)" if self.bind else "(model, ...)"
             raise ConfigError(f"{self.name} must take the loaded model first: {expected}.")
-        if inspect.iscoroutinefunction(self.function):
+        if inspect.iscoroutinefunction(self.function) or inspect.isasyncgenfunction(self.function):
             raise ConfigError(f"{self.name} is async, but a worker runs one call at a time. Use a plain def.")
-        for option, value in (("prepare", self.prepare), ("example", self.example)):
+        for option, value in (("prepare", self.prepare), ("example", self.example), ("cost", self.cost)):
             if value is not None and not callable(value):
                 raise ConfigError(f"{self.name}: {option}= takes a function, not {value!r}.")
+        if self.max_cost is not None and self.cost is None:
+            raise ConfigError(f"{self.name}: max_cost= needs cost=, a function such as len.")
+        if self.cost is not None and not self.positional:
+            raise ConfigError(f"{self.name}: cost= is given the first argument, and this task has none.")
+        named = [*self.positional, *self._keyword_only]
+        if self.fair_by is not None and self.fair_by not in named:
+            hint = suggest(str(self.fair_by), named)
+            raise ConfigError(f"{self.name}: fair_by={self.fair_by!r} is not one of its parameters. {hint}")
         if self.batch is None:
             if self.max_wait:
                 raise ConfigError(f"{self.name}: max_wait= waits for a fuller batch, so it needs batch=.")
@@ -84,12 +98,37 @@ class TaskSpec:
         return tuple(name for name, each in self.signature.parameters.items() if each.kind in _POSITIONAL)
 
     @cached_property
+    def streams(self) -> bool:
+        """Whether the function is a generator, whose parts callers can read as they are made."""
+        return inspect.isgeneratorfunction(inspect.unwrap(self.function))
+
+    @cached_property
+    def _keyword_only(self) -> dict[str, Parameter]:
+        return {name: p for name, p in self.signature.parameters.items() if p.kind is Parameter.KEYWORD_ONLY}
+
+    @cached_property
+    def _keyword_column(self) -> str | None:
+        """A keyword-only `fair_by` is a list like the positional parameters, so that tenants share a batch.
+
+        Its value is the last of each row.
+        """
+        return self.fair_by if self.batch is not None and self.fair_by in self._keyword_only else None
+
+    @cached_property
     def _keyword_defaults(self) -> dict[str, Any]:
-        return {
-            name: each.default
-            for name, each in self.signature.parameters.items()
-            if each.kind is Parameter.KEYWORD_ONLY and each.default is not Parameter.empty
+        given = {
+            name: p.default for name, p in self._keyword_only.items() if p.default is not Parameter.empty
         }
+        return self.keywords(given)
+
+    @cached_property
+    def _cost_arity(self) -> int:
+        assert self.cost is not None
+        try:
+            parameters = inspect.signature(self.cost).parameters.values()
+        except ValueError:  # Some built-ins have no signature.
+            return 1
+        return max(1, sum(p.kind in _POSITIONAL and p.default is Parameter.empty for p in parameters))
 
     @cached_property
     def _default_ids(self) -> frozenset[int]:
@@ -105,8 +144,8 @@ class TaskSpec:
         return frozenset(name for name, each in parameters.items() if each.kind is Parameter.KEYWORD_ONLY)
 
     def keywords(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of a call's keyword arguments that are not positional parameters."""
-        return {k: v for k, v in kwargs.items() if k not in self.positional}
+        """Those of a call's keyword arguments that are not part of its row."""
+        return {k: v for k, v in kwargs.items() if k not in self.positional and k != self._keyword_column}
 
     def shared(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The keyword arguments that calls must agree on to share a batch."""
@@ -120,25 +159,49 @@ class TaskSpec:
 
     def row(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         """One call's value for each positional parameter, however it was passed. May raise TypeError."""
-        bound = self.signature.bind(*args, **kwargs) if kwargs or len(args) != len(self.positional) else None
-        if bound is None:
+        if not kwargs and len(args) == len(self.positional) and self._keyword_column is None:
             return tuple(args)
+        bound = self.signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        return bound.args
+        return (*bound.args, bound.arguments[self._keyword_column]) if self._keyword_column else bound.args
+
+    def cost_of(self, row: tuple[Any, ...]) -> float:
+        """`cost` of as many of a row's first values as it takes. Raises PayloadError above `max_cost`."""
+        assert self.cost is not None
+        cost = self.cost(*row[: self._cost_arity])
+        if not isinstance(cost, Real) or not 0 <= float(cost) < math.inf:
+            raise TypeError(f"cost= of {self.name} must return a number from 0 up, not {cost!r:.80}.")
+        if self.max_cost is not None and cost * self.padded_length(1) > self.max_cost:
+            padding = f" in a batch of {self.padded_length(1)}" * (self.padded_length(1) > 1)
+            raise PayloadError(
+                f"This call of {self.name} costs {cost * self.padded_length(1):g}{padding}, above its "
+                f"max_cost of {self.max_cost:g}. Send a smaller input, or raise max_cost."
+            )
+        return float(cost)
+
+    def tenant_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+        """One call's value of the `fair_by` parameter."""
+        assert self.fair_by is not None
+        bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.arguments[self.fair_by]
 
     def prepared(self, model: object, row: tuple[Any, ...], shared: Mapping[str, Any]) -> tuple[Any, ...]:
         """`row` after the `prepare` step."""
         if self.prepare is None:
             return row
         offered = {**shared, "model": model}
+        last: tuple[Any, ...] = ()
+        if self._keyword_column is not None:
+            offered[self._keyword_column], row, last = row[-1], row[:-1], (row[-1],)
         value = self.prepare(
             *row, **{name: offered[name] for name in self._prepare_keywords & offered.keys()}
         )
         if len(row) == 1:
-            return (value,)
+            return (value, *last)
         if not isinstance(value, tuple | list) or len(value) != len(row):
             raise TypeError(f"prepare= of {self.name} must return a tuple of {len(row)} arguments.")
-        return tuple(value)
+        return (*value, *last)
 
     def within_sizes(self, batch: int) -> int:
         """`batch`, or the longest of `batch_sizes` if that is shorter."""
@@ -168,7 +231,10 @@ class TaskSpec:
         items = len(rows)
         # Each a copy of its own, since the function may change its inputs in place.
         rows = [*rows, *(self.copy_of(rows[-1]) for _ in range(self.padded_length(items) - items))]
-        values: Sequence[Any] = self.function(model, *map(list, zip(*rows, strict=True)), **shared)
+        columns = list(map(list, zip(*rows, strict=True)))
+        if self._keyword_column is not None:
+            shared = {**shared, self._keyword_column: columns.pop()}
+        values: Sequence[Any] = self.function(model, *columns, **shared)
         # A set has no order, and a table iterates over its columns.
         is_unordered = isinstance(values, str | bytes | Mapping | Set) or hasattr(values, "columns")
         if is_unordered or not hasattr(values, "__len__"):

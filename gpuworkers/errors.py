@@ -44,6 +44,21 @@ class TaskCrashedError(GpuWorkersError):
     """The task kept killing the process that ran it, and is now a dead letter."""
 
 
+class DeadlineError(GpuWorkersError, TimeoutError):
+    """The call's `deadline` passed before its answer came."""
+
+
+class OverloadedError(GpuWorkersError):
+    """The model has `max_waiting` calls waiting, so this one was not sent."""
+
+    retry_after: float = 1.0
+    """Seconds after which there may be room."""
+
+
+class StreamRestartedError(GpuWorkersError):
+    """The task has started again, so the parts read so far belong to a run that will not finish."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The sentence that follows "unknown X": the near miss if there is one, else the choices."""
     choices = sorted(known)

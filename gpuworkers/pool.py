@@ -9,12 +9,13 @@ from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, over
 import click
 from celery import Celery
 
-from .client.task import GpuTask, task_body
+from .client.body import task_body
+from .client.task import GpuTask
 from .client.wiring import wire
 from .declarations import Model, TaskSpec
 from .errors import ConfigError, suggest
 from .runtime import Runtime
-from .settings.schema import MODEL_KEYS, check_table, parse_batch_sizes
+from .settings.schema import MODEL_KEYS, check_table, parse_batch_sizes, parse_cost, parse_deadline
 from .settings.units import parse_duration
 from .slot import Slot
 from .worker.entry import offer_gpu_workers
@@ -23,7 +24,13 @@ M = TypeVar("M")
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_TASK_KEYS = {"max_wait": parse_duration, "batch": MODEL_KEYS["batch"], "batch_sizes": parse_batch_sizes}
+_TASK_KEYS = {
+    "max_wait": parse_duration,
+    "batch": MODEL_KEYS["batch"],
+    "batch_sizes": parse_batch_sizes,
+    "max_cost": parse_cost,
+    "deadline": parse_deadline,
+}
 
 
 class _PlainDecorator(Protocol):
@@ -103,6 +110,10 @@ class GpuPool:
         max_wait: float | str = 0,
         prepare: Callable[..., Any] | None = None,
         example: Callable[[], Any] | None = None,
+        cost: Callable[..., float] | None = None,
+        max_cost: float | None = None,
+        fair_by: str | None = None,
+        deadline: float | str | None = None,
         **options: Any,
     ) -> Any:
         """Declare a task that is given the loaded model first. `options` are Celery's task options.
@@ -112,6 +123,8 @@ class GpuPool:
         With `batch_sizes`, each batch is padded to the next of those lengths, and its result is trimmed.
         `prepare` turns one call's arguments into what the function gets, on threads ahead of the model.
         `example` gives one call's arguments, for warm-up and for `gpuworkers profile`.
+        `cost` measures a call: like ones share a batch, whose length times largest cost is within `max_cost`.
+        The values of the parameter named by `fair_by` take turns. `deadline` is from sending to the answer.
         """
         runtime = self._runtime
         model_name = model.name if isinstance(model, Model) else model
@@ -121,9 +134,14 @@ class GpuPool:
 
         def declare(function: Callable[..., Any]) -> Any:
             name = options.get("name") or self.app.gen_task_name(function.__name__, function.__module__)
-            batching = {"batch": batch, "batch_sizes": batch_sizes}
+            optional = {
+                "batch": batch,
+                "batch_sizes": batch_sizes,
+                "max_cost": max_cost,
+                "deadline": deadline,
+            }
             given = {"max_wait": max_wait} | {
-                key: value for key, value in batching.items() if value is not None
+                key: value for key, value in optional.items() if value is not None
             }
             checked = check_table(given, _TASK_KEYS, name)
             if batch_sizes is not None:
@@ -135,6 +153,8 @@ class GpuPool:
                 bind=bind,
                 prepare=prepare,
                 example=example,
+                cost=cost,
+                fair_by=fair_by,
                 **checked,
             )
             spec.check()

@@ -40,6 +40,7 @@ class Inbox:
         self._broker = broker
         self.holder = holder
         self.model = model
+        self.extra_queues = tuple(extra_queues)
         self._queues = [*extra_queues, shared_queue(model)]
         self._queue_of = {name: queue for queue in self._queues for name in broker.keys.lists(queue)}
         self._shared = broker.keys.lists(shared_queue(model))

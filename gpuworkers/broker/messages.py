@@ -22,6 +22,12 @@ SENT_HEADER = "gpuworkers_sent"
 PAYLOAD_HEADER = "gpuworkers_payload"
 """`[id, where]` of the payload that the message owns."""
 CHUNK_HEADER = "gpuworkers_chunk"
+DEADLINE_HEADER = "gpuworkers_deadline"
+"""When its answer is of no more use, in seconds since the epoch by Redis's clock."""
+COST_HEADER = "gpuworkers_cost"
+"""The `cost` of its call, or the largest among those of a chunk."""
+TIMINGS_FIELD = "gpuworkers_timings"
+"""Not a header: a worker sets it on the request, as the fields of `Timings`, before it stores an ending."""
 
 PayloadHeader = tuple[
     Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{32}$")],
@@ -30,7 +36,7 @@ PayloadHeader = tuple[
 
 
 class Chunk(TypedDict):
-    """Marks a message of `imap`, whose one argument is a list of rows."""
+    """Marks a message of `imap` or of live calls, whose one argument is a list of rows."""
 
     version: int
     stream: str
@@ -38,6 +44,8 @@ class Chunk(TypedDict):
     """The place of the first row in the whole input."""
     count: NotRequired[int]
     """How many rows it has, for a worker that cannot decode them."""
+    live: NotRequired[bool]
+    """Its rows are live calls. It counts as `count` items, and may share a batch with other messages."""
 
 
 class History(TypedDict, total=False):

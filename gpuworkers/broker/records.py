@@ -37,10 +37,13 @@ class Holder:
     state: str | None = None
     """A `State`, or one that a later release has added."""
     framework: str | None = None
+    version: str | None = None
     pool: Literal["process", "solo"] | None = None
     model_pid: int | None = None
     gpu: str | None = None
     queue: str | None = None
+    extra_queues: tuple[str, ...] = ()
+    """Those that it serves beside its model's own, as with -Q."""
     threads: int | None = None
     batch: int = 1
     running: int = 0

@@ -13,6 +13,7 @@ from .invocation import READY_MADE_APP, Invocation
 
 COMMANDS = (
     *("up", "plan", "status", "doctor", "probe", "profile", "run", "dead", "broker"),
+    *("reload", "drain", "serve"),
     *("demo", "detect", "index", "search"),
 )
 

@@ -18,7 +18,7 @@ from ..broker.messages import Chunk
 from ..broker.outage import through_outage
 from ..broker.results import ResultWriter
 from ..broker.streams import STREAM_SECONDS, Reply, describe_error, send_reply
-from ..client.task import Body, traced_call
+from ..client.body import Body, traced_call
 from ..errors import PayloadError
 from ..runtime import Runtime
 from ..values.envelope import Packer, brief

@@ -1,5 +1,6 @@
 """What a worker measures of itself: its rate for the router, and what `status` and the metrics show."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 WEIGHT = 0.2
@@ -16,6 +17,8 @@ class Figures:
 
     items: int = 0
     failures: int = 0
+    missed_deadlines: int = 0
+    """Items that it kept from the model, since their deadline had passed."""
     batches: int = 0
     run_seconds: float = 0.0
     wait_seconds: float = 0.0
@@ -30,8 +33,9 @@ class Figures:
     recent_wait: float | None = None
     recent_latency: float | None = None
 
-    def add_batch(self, items: int, seconds: float, waited: float) -> None:
-        """`waited` is summed over the items."""
+    def add_batch(self, seconds: float, waits: Sequence[tuple[int, float]]) -> None:
+        """`waits` has, for each message, its number of items and how long it waited."""
+        items, waited = sum(count for count, _ in waits), sum(count * wait for count, wait in waits)
         self.items += items
         self.batches += 1
         self.run_seconds += seconds

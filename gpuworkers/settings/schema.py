@@ -1,5 +1,6 @@
 """What can be set, its defaults, and how each value is checked."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ from .units import MiB, parse_duration, parse_size
 FRAMEWORKS = ("tensorflow", "torch", "jax", "onnxruntime", "other")
 DEFAULT_OVERHEAD_BYTES = 768 * MiB
 TENSORFLOW_OVERHEAD_BYTES = 1536 * MiB
+LONGEST_VERSION = 100
 
 Parser = Callable[[Any], Any]
 
@@ -45,6 +47,9 @@ class ModelSettings:
     load_timeout: float = 900.0
     max_tasks: int | None = None
     enforce: bool = False
+    version: str | None = None
+    max_waiting: int | None = None
+    cancel_grace: float = 1.0
     options: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -137,6 +142,17 @@ def _duration_from(least: float) -> Parser:
     return parse
 
 
+def parse_deadline(value: object) -> float:
+    seconds: float = _duration_from(0.001)(value)
+    return seconds
+
+
+def parse_cost(value: object) -> float:
+    if not isinstance(value, int | float) or isinstance(value, bool) or not 0 < value < math.inf:
+        raise ConfigError(f"expected a number above 0, not {value!r}.")
+    return value
+
+
 def _flag(value: object) -> bool:
     if not isinstance(value, bool):
         raise ConfigError(f"expected true or false, without quotes, not {value!r}.")
@@ -147,6 +163,14 @@ def _folder(value: object) -> Path:
     if not isinstance(value, str) or not value:
         raise ConfigError(f"expected the path of a folder, not {value!r}.")
     return Path(value).expanduser()
+
+
+def _version(value: object) -> str:
+    if not isinstance(value, str) or not value.isprintable() or not 0 < len(value) <= LONGEST_VERSION:
+        raise ConfigError(
+            f'expected 1 to {LONGEST_VERSION} characters in quotes, such as "3", not {value!r}.'
+        )
+    return value
 
 
 def _framework(value: object) -> str:
@@ -195,6 +219,9 @@ MODEL_KEYS: Mapping[str, Parser] = {
     "load_timeout": _duration_from(1),
     "max_tasks": whole_number(1),
     "enforce": _flag,
+    "version": _version,
+    "max_waiting": whole_number(1),
+    "cancel_grace": parse_duration,
     "options": as_table,
 }
 DEVICE_KEYS: Mapping[str, Parser] = {"index": whole_number(0), "memory": parse_memory}

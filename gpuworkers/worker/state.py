@@ -77,7 +77,7 @@ class _Batch:
     head: Task
     items: int
     since: float
-    waited: float = 0.0
+    waits: list[tuple[int, float]] = field(default_factory=list)
     deadline: float = math.inf
     kill_at: float = math.inf
     terminate_with: int | None = None
@@ -449,8 +449,8 @@ class WorkerState:
         if (batch := process.staged) is not None and batch.number == event.order:
             process.running, process.staged, batch.since = batch, None, self._now
             members = batch.those(STAGED)
+            batch.waits = [(h.task.items, max(0.0, self._now - h.task.available)) for h in batch.members]
             for held in members:
-                batch.waited += held.task.items * max(0.0, self._now - held.task.available)
                 self._move(held, RUNNING)
             if batch.head.name in self._rates:
                 self._next_turn[batch.head.name] = self._now + batch.items / self._rates[batch.head.name]
@@ -464,7 +464,7 @@ class WorkerState:
         assert process is not None
         if (batch := process.running) is not None and batch.number == event.order:
             process.storing[batch.number], process.running, batch.since = batch, None, self._now
-            self._figures.add_batch(batch.items, event.seconds, batch.waited)
+            self._figures.add_batch(event.seconds, batch.waits)
             name = batch.head.name
             self._seconds_by_task[name] = blend(self._seconds_by_task.get(name), event.seconds)
             for held in batch.those(RUNNING):
