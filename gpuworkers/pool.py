@@ -11,6 +11,7 @@ from celery import Celery
 
 from .client.body import task_body
 from .client.task import GpuTask
+from .client.task_class import gpu_base
 from .client.wiring import wire
 from .declarations import Model, TaskSpec
 from .errors import ConfigError, suggest
@@ -34,10 +35,20 @@ _TASK_KEYS = {
 
 
 class _PlainDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[Concatenate[Any, P], Iterator[R]], /) -> GpuTask[P, list[R]]: ...
+
+    @overload
     def __call__(self, function: Callable[Concatenate[Any, P], R], /) -> GpuTask[P, R]: ...
 
 
 class _BoundDecorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[Concatenate[Any, Any, P], Iterator[R]], /
+    ) -> GpuTask[P, list[R]]: ...
+
+    @overload
     def __call__(self, function: Callable[Concatenate[Any, Any, P], R], /) -> GpuTask[P, R]: ...
 
 
@@ -45,6 +56,9 @@ class _BatchDecorator(Protocol):
     # Callers pass one item where the function takes a list, which types cannot say of every parameter.
     @overload
     def __call__(self, function: Callable[..., Sequence[R | Exception]], /) -> GpuTask[..., R]: ...
+
+    @overload
+    def __call__(self, function: Callable[..., Iterator[Any]], /) -> GpuTask[..., list[Any]]: ...
 
     @overload
     def __call__(self, function: Callable[..., Any], /) -> GpuTask[..., Any]: ...
@@ -87,18 +101,63 @@ class GpuPool:
         return declare
 
     @overload
-    def task(self, *, model: Model[Any] | str, batch: int, **options: Any) -> _BatchDecorator: ...
-
-    @overload
     def task(
-        self, *, model: Model[Any] | str, batch_sizes: Sequence[int], **options: Any
+        self,
+        *,
+        model: Model[Any] | str,
+        batch: int,
+        prepare: Callable[..., Any] | None = ...,
+        example: Callable[[], Any] | None = ...,
+        cost: Callable[..., float] | None = ...,
+        max_cost: float | None = ...,
+        fair_by: str | None = ...,
+        deadline: float | str | None = ...,
+        **options: Any,
     ) -> _BatchDecorator: ...
 
     @overload
-    def task(self, *, model: Model[Any] | str, bind: Literal[True], **options: Any) -> _BoundDecorator: ...
+    def task(
+        self,
+        *,
+        model: Model[Any] | str,
+        batch_sizes: Sequence[int],
+        prepare: Callable[..., Any] | None = ...,
+        example: Callable[[], Any] | None = ...,
+        cost: Callable[..., float] | None = ...,
+        max_cost: float | None = ...,
+        fair_by: str | None = ...,
+        deadline: float | str | None = ...,
+        **options: Any,
+    ) -> _BatchDecorator: ...
 
     @overload
-    def task(self, *, model: Model[Any] | str, **options: Any) -> _PlainDecorator: ...
+    def task(
+        self,
+        *,
+        model: Model[Any] | str,
+        bind: Literal[True],
+        prepare: Callable[..., Any] | None = ...,
+        example: Callable[[], Any] | None = ...,
+        cost: Callable[..., float] | None = ...,
+        max_cost: float | None = ...,
+        fair_by: str | None = ...,
+        deadline: float | str | None = ...,
+        **options: Any,
+    ) -> _BoundDecorator: ...
+
+    @overload
+    def task(
+        self,
+        *,
+        model: Model[Any] | str,
+        prepare: Callable[..., Any] | None = ...,
+        example: Callable[[], Any] | None = ...,
+        cost: Callable[..., float] | None = ...,
+        max_cost: float | None = ...,
+        fair_by: str | None = ...,
+        deadline: float | str | None = ...,
+        **options: Any,
+    ) -> _PlainDecorator: ...
 
     def task(
         self,
@@ -158,7 +217,7 @@ class GpuPool:
                 **checked,
             )
             spec.check()
-            task = self.app.task(task_body(spec), **_celery_options(name, options))
+            task = self.app.task(task_body(spec), **_celery_options(self.app, name, options))
             runtime.tasks[name] = spec
             return task
 
@@ -198,12 +257,10 @@ def _extend_flower() -> None:
         install()
 
 
-def _celery_options(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+def _celery_options(app: Celery, name: str, options: Mapping[str, Any]) -> dict[str, Any]:
     if options.get("acks_late") is False:
         raise ConfigError(
             f"{name}: a GPU task is acknowledged only once its result is stored. Remove acks_late=."
         )
-    base = options.get("base") or GpuTask
-    if not issubclass(base, GpuTask):
-        base = type(base.__name__, (base, GpuTask), {})
+    base = gpu_base(app, options.get("base"))
     return {**options, "name": name, "base": base, "bind": True, "shared": False, "acks_late": True}

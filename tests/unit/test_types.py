@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 SOURCE = """
+from collections.abc import Iterator
 from typing import Any
 from gpuworkers import GpuPool, Slot
 
@@ -21,6 +22,10 @@ def explain(model: int, query: str) -> bytes: ...
 @gpu.task(model=net, batch=8)
 def score(model: int, queries: list[str]) -> list[float | Exception]: ...
 
+@gpu.task(model=net, cost=len, max_cost=100, fair_by="query", deadline="2s")
+def tell(model: int, query: str) -> Iterator[str]: ...
+
+reveal_type(tell.delay("q").get())
 reveal_type(explain.delay("q").get())
 reveal_type(next(score.imap(["q"])))
 async def main() -> None:
@@ -35,7 +40,6 @@ def test_results_and_arguments_have_their_types(tmp_path):
     environment = {"MYPYPATH": str(Path(__file__).parents[2])}
     command = [sys.executable, "-m", "mypy", *options, "--disable-error-code=empty-body", "shop.py"]
     output = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True).stdout
-    assert re.findall(r'Revealed type is "(?:builtins\.)?(.*)"', output) == ["bytes", "float", "float"], (
-        output
-    )
+    revealed = re.findall(r'Revealed type is "(.*)"', output.replace("builtins.", ""))
+    assert revealed == ["list[str]", "bytes", "float", "float"], output
     assert re.findall(r"shop.py:(\d+): error", output) == [str(len(SOURCE.splitlines()))], output
