@@ -17,14 +17,17 @@ if TYPE_CHECKING:
     from .broker.payloads import Payloads
 
 CONFIG_VARIABLE = "GPUWORKERS_CONFIG"
+BROKER_VARIABLE = "GPUWORKERS_BROKER_URL"
 
 RUNTIMES: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
 
 
 class Runtime:
-    def __init__(self, app: Any, config: str | os.PathLike[str] | None) -> None:
+    def __init__(self, app: Any, config: str | os.PathLike[str] | None, broker: str | None = None) -> None:
         self.app = app
         self._config = None if config is None else Path(config).absolute()
+        self.broker_url = os.environ.get(BROKER_VARIABLE) or broker
+        """The Redis of the GPU queues and the registry, where it is not simply the app's broker."""
         self.models: dict[str, Model[Any]] = {}
         self.tasks: dict[str, TaskSpec] = {}
         self.loaded: dict[str, object] = {}
@@ -47,14 +50,20 @@ class Runtime:
 
     @property
     def private_broker(self) -> bool:
-        return not self.app.conf.broker_write_url and not self.app.conf.broker_read_url
+        return not (self.broker_url or self.app.conf.broker_write_url or self.app.conf.broker_read_url)
+
+    @property
+    def has_two_brokers(self) -> bool:
+        """Whether ordinary tasks, remote control and events use another broker than the GPU queues do."""
+        return bool(self.broker_url) and self.app.conf.broker_write_url not in (None, "", self.broker_url)
 
     def connect(self) -> "Broker":
+        """The Redis of the GPU queues."""
         from .broker.connection import Broker
 
         with self._connecting:
             if self._broker is None:
-                self._broker = Broker(self.app)
+                self._broker = Broker(self.app, self.broker_url if self.has_two_brokers else None)
             return self._broker
 
     @cached_property

@@ -1,4 +1,4 @@
-"""A Redis client that reaches the app's broker the way Celery does."""
+"""A Redis client that reaches the broker of the GPU queues the way Celery does."""
 
 import time
 from collections.abc import Iterator
@@ -13,8 +13,10 @@ from redis import exceptions
 
 from ..errors import BrokerError, ConfigError
 from .clock import Clock
+from .failover import follow_failovers
 from .keys import Keys
 from .outage import is_full, through_outage
+from .urls import check_url
 
 SOCKET_TIMEOUT_SECONDS = 3.0
 LOADING_SECONDS = 60.0
@@ -28,6 +30,7 @@ TRANSPORT_OPTIONS = {
     "max_connections": 1000,
 }
 _SCHEMES = ("redis", "rediss", "sentinel")
+_URL_STARTS = ("redis://", "rediss://", "redis+socket://", "sentinel://")
 
 
 @cache
@@ -35,14 +38,28 @@ def lua(name: str) -> str:
     return files(__package__).joinpath("lua", f"{name}.lua").read_text()
 
 
-def require_redis(connection: Any) -> None:
-    """Refuse a kombu connection to any other kind of broker."""
-    kind = str(connection.transport_cls)
-    if kind not in _SCHEMES:
+def redis_connection(app: Any, url: str | None) -> Any:
+    """A kombu connection to the Redis at `url`, or else to the app's own broker, which must be one.
+
+    The app's user, password, TLS and port settings are for its own broker, and do not apply to `url`.
+    """
+    if url is None:
+        connection = app.connection_for_write(transport_options=TRANSPORT_OPTIONS)
+        if connection.transport_cls not in _SCHEMES:
+            raise ConfigError(
+                f"The broker is {connection.transport_cls} ({connection.as_uri()}), but the GPU queues need "
+                'Redis 6.2+ or Valkey. Keep it, and add one for them: GpuPool(app, broker="redis://HOST"), '
+                "or set GPUWORKERS_BROKER_URL."
+            )
+        return connection
+    if not isinstance(url, str) or not url.startswith(_URL_STARTS):
         raise ConfigError(
-            f"The broker is {kind} ({connection.as_uri()}), but gpuworkers needs Redis 6.2+ or Valkey. "
-            "Set CELERY_BROKER_URL to a redis://, rediss://, redis+socket:// or sentinel:// URL."
+            "GpuPool's broker=, or GPUWORKERS_BROKER_URL, is where the GPU queues are. It must be a URL that "
+            f"starts with one of {', '.join(_URL_STARTS)}."
         )
+    check_url(url)
+    options = {**app.conf.broker_transport_options, **TRANSPORT_OPTIONS}
+    return follow_failovers(app.amqp.Connection(url, transport_options=options))
 
 
 def explanation(error: Exception, address: str) -> str:
@@ -55,7 +72,10 @@ def explanation(error: Exception, address: str) -> str:
             "`maxmemory`, or set `payload_dir` to keep large values out of Redis."
         )
     cause = str(error).rstrip(".")
-    return f"Cannot use Redis at {address}: {cause}. Check that it is running, and check CELERY_BROKER_URL."
+    return (
+        f"Cannot use Redis at {address}: {cause}. Check that it is running, and check CELERY_BROKER_URL, "
+        "or GPUWORKERS_BROKER_URL if the GPU queues have a broker of their own."
+    )
 
 
 @contextmanager
@@ -69,9 +89,8 @@ def explained(address: str) -> Iterator[None]:
 class Broker:
     """Borrows kombu's connection pool, so TLS, sockets, Sentinel and key prefixes all follow the app."""
 
-    def __init__(self, app: Any) -> None:
-        self._connection = app.connection_for_write(transport_options=TRANSPORT_OPTIONS)
-        require_redis(self._connection)
+    def __init__(self, app: Any, url: str | None = None) -> None:
+        self._connection = redis_connection(app, url)
         self.address: str = self._connection.as_uri()
         try:
             with explained(self.address):

@@ -13,8 +13,10 @@ from kombu.exceptions import EncodeError
 
 from ..errors import PayloadError
 from ..scheduling.blame import ChordState
+from ..upstream.backend import STORE, build_meta, lifetime
 from .connection import lua
 from .outage import OutageRetry, through_outage
+from .timings import stored_timings
 
 SOCKET_TIMEOUT_SECONDS = 10.0
 CANARY_ID = "gpuworkers-canary"
@@ -64,10 +66,10 @@ class ResultWriter:
             self._extended, self._timezone = backend.app.conf.result_extended, backend.app.timezone
             self._script = backend.client.register_script(lua("store_results"))
             self._count_chord_part = backend.on_chord_part_return
-            backend._store_result = self._store
+            setattr(backend, STORE, self._store)
             backend.on_chord_part_return = self._on_chord_part_return
         else:
-            self._store_result, backend.store_result = backend.store_result, self._store_elsewhere
+            self._store_plainly, backend.store_result = backend.store_result, self._store_elsewhere
 
     @classmethod
     def of(cls, backend: Any) -> "ResultWriter":
@@ -103,7 +105,7 @@ class ResultWriter:
 
     def _store_elsewhere(self, task_id: str, result: Any, state: str, *args: Any, **options: Any) -> Any:
         stored = through_outage(
-            lambda: self._store_result(task_id, result, state, *args, **options), passes=self._is_down
+            lambda: self._store_plainly(task_id, result, state, *args, **options), passes=self._is_down
         )
         self._note(task_id, state)
         return stored
@@ -113,7 +115,7 @@ class ResultWriter:
         if isinstance(error, EncodeError | PayloadError):
             return False
         try:
-            self._store_result(CANARY_ID, None, states.SUCCESS)
+            self._store_plainly(CANARY_ID, None, states.SUCCESS)
         except Exception:
             return True
         with suppress(Exception):
@@ -133,12 +135,12 @@ class ResultWriter:
         if state == states.SUCCESS and request is not None and not self._extended:
             meta = self._success(result, request)
         else:
-            meta = backend._get_result_meta(result=result, state=state, traceback=traceback, request=request)
+            meta = build_meta(backend, result, state, traceback, request)
         meta["task_id"] = task_id
-        seconds = backend.failure_expires if state == states.FAILURE else backend.expires
+        seconds = lifetime(backend, failed=state == states.FAILURE)
         duplicate = bool((getattr(request, "delivery_info", None) or {}).get("redelivered"))
         self._buffer.writes[backend.get_key_for_task(task_id)] = _Write(
-            backend.encode(meta), seconds or 0, state, duplicate
+            backend.encode(meta), seconds, state, duplicate
         )
         if not self._buffer.holding:
             self._flush()
@@ -158,6 +160,7 @@ class ResultWriter:
             "children": self._backend.current_task_children(request),
             "date_done": datetime.now(self._timezone).isoformat(),
             **{name: value for name, value in links.items() if value},
+            **stored_timings(request),
         }
 
     def _on_chord_part_return(self, *args: Any, **kwargs: Any) -> Any:

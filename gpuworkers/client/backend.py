@@ -7,17 +7,29 @@ from contextlib import suppress
 from typing import Any
 
 from celery import states
+from celery.backends.base import DisabledBackend
 from celery.backends.redis import RedisBackend
+from celery.backends.rpc import RPCBackend
 
 from ..broker.failover import follow_failovers_in_backend
 from ..broker.outage import through_outage
 from ..broker.payloads import FOREVER_SECONDS, IN_REDIS
 from ..broker.results import bound_waits
+from ..broker.timings import stored_timings
 from ..errors import PayloadError
 from ..runtime import Runtime
+from ..upstream.backend import (
+    BUILD_META,
+    BUILD_RPC_REPLY,
+    CALL_ERRBACKS,
+    UNPACK_CHORD_PART,
+    WAIT_FOR_RESULT,
+    is_waiting,
+)
 from ..values.envelope import Packer, brief, escape, exception_argument, open_marked
 from .canvas import mark_later_steps
 from .sender import sending_to_gpu
+from .timings import has_open_meta, keep_timings
 
 RECHECK_SECONDS = 1.0
 
@@ -29,27 +41,32 @@ class _OpenedMeta(dict[str, Any]):
 class BackendAdapter:
     """Shadows methods on the instance, so that its class, and with it its pickle, stay Celery's."""
 
-    ANY_BACKEND = (
-        "prepare_value",
-        "meta_from_decoded",
-        "prepare_exception",
-        "mark_as_failure",
-        "on_chord_part_return",
-        "forget",
-        "_call_task_errbacks",
-        "_get_result_meta",
-    )
-    REDIS_BACKEND = ("on_task_call", "_unpack_chord_result", "_wait_for_pending")
-
     def __init__(self, runtime: Runtime, backend: Any) -> None:
         self._runtime = runtime
         self._backend = backend
-        names = self.ANY_BACKEND + (self.REDIS_BACKEND if isinstance(backend, RedisBackend) else ())
-        self._stock: dict[str, Callable[..., Any]] = {name: getattr(backend, name) for name in names}
-        for name in names:
-            setattr(backend, name, getattr(self, name))
+        ours: dict[str, Callable[..., Any]] = {
+            "prepare_value": self.prepare_value,
+            "meta_from_decoded": self.meta_from_decoded,
+            "prepare_exception": self.prepare_exception,
+            "mark_as_failure": self.mark_as_failure,
+            "on_chord_part_return": self.on_chord_part_return,
+            "forget": self.forget,
+            CALL_ERRBACKS: self.call_errbacks,
+            BUILD_META: self.build_meta,
+        }
         if isinstance(backend, RedisBackend):
             follow_failovers_in_backend(backend)
+            ours |= {
+                "on_task_call": self.on_task_call,
+                UNPACK_CHORD_PART: self.unpack_chord_part,
+                WAIT_FOR_RESULT: self.wait_for_result,
+            }
+        elif isinstance(backend, RPCBackend):
+            ours[BUILD_RPC_REPLY] = self.build_rpc_reply
+        elif not has_open_meta(backend) and not isinstance(backend, DisabledBackend):
+            ours["store_result"] = self.store_in_columns
+        self._stock = {name: getattr(backend, name) for name in ours}
+        vars(backend).update(ours)
         if runtime.in_worker:
             bound_waits(backend)
 
@@ -95,20 +112,20 @@ class BackendAdapter:
         mark_later_steps(request)
         return self._stock["on_chord_part_return"](request, *args, **options)
 
-    def _call_task_errbacks(self, request: Any, *args: Any) -> Any:
+    def call_errbacks(self, request: Any, *args: Any) -> Any:
         """Celery calls some errbacks in this process, with no message whose arguments would be opened."""
         opened = open_marked(request.errbacks, self._runtime.payloads.unpack)
         if opened is not request.errbacks:
             request = copy.copy(request)
             request.errbacks = opened
-        return self._stock["_call_task_errbacks"](request, *args)
+        return self._stock[CALL_ERRBACKS](request, *args)
 
     def forget(self, task_id: str) -> None:
         references = self._backend.get_task_meta(task_id).get("payloads", [])
         self._stock["forget"](task_id)
         self._runtime.payloads.keep(references, 0)
 
-    def _get_result_meta(self, result: Any, state: str, traceback: Any, request: Any, **options: Any) -> Any:
+    def build_meta(self, result: Any, state: str, traceback: Any, request: Any, **options: Any) -> Any:
         """With `result_extended`, arguments are stored too. Arrays and the like go as descriptions."""
         if request is not None and self._runtime.app.conf.result_extended:
             request = copy.copy(request)
@@ -116,7 +133,26 @@ class BackendAdapter:
             request.kwargs = {
                 k: self._storable(v) for k, v in (getattr(request, "kwargs", None) or {}).items()
             }
-        return self._stock["_get_result_meta"](result, state, traceback, request, **options)
+        meta = self._stock[BUILD_META](result, state, traceback, request, **options)
+        return _with_timings(meta, request) if has_open_meta(self._backend) else meta
+
+    def build_rpc_reply(self, task_id: str, state: str, result: Any, traceback: Any, request: Any) -> Any:
+        return _with_timings(
+            self._stock[BUILD_RPC_REPLY](task_id, state, result, traceback, request), request
+        )
+
+    def store_in_columns(
+        self,
+        task_id: str,
+        result: Any,
+        state: str,
+        traceback: Any = None,
+        request: Any = None,
+        **options: Any,
+    ) -> Any:
+        if state in states.READY_STATES:
+            request = keep_timings(self._runtime, self._backend, task_id, request)
+        return self._stock["store_result"](task_id, result, state, traceback, request=request, **options)
 
     def _storable(self, value: Any) -> Any:
         packer = Packer(IN_REDIS, native=not self._runtime.in_worker)
@@ -130,15 +166,15 @@ class BackendAdapter:
         if not sending_to_gpu.get():
             self._stock["on_task_call"](producer, task_id)
 
-    def _unpack_chord_result(self, *args: Any) -> Any:
-        packed = self._stock["_unpack_chord_result"](*args)
+    def unpack_chord_part(self, *args: Any) -> Any:
+        packed = self._stock[UNPACK_CHORD_PART](*args)
         return self._enduring(lambda: self._runtime.payloads.unpack(packed))
 
     def _enduring(self, step: Callable[[], Any]) -> Any:
         """In a worker, an outage here would fail a task that has succeeded."""
         return through_outage(step) if self._runtime.in_worker else step()
 
-    def _wait_for_pending(
+    def wait_for_result(
         self, result: Any, on_interval: Callable[[], None] | None = None, **options: Any
     ) -> Any:
         """A result that is announced while a subscription is being made or remade is found by looking."""
@@ -155,12 +191,16 @@ class BackendAdapter:
             if on_interval:
                 on_interval()
 
-        return self._stock["_wait_for_pending"](result, on_interval=look_again, **options)
+        return self._stock[WAIT_FOR_RESULT](result, on_interval=look_again, **options)
+
+
+def _with_timings(meta: dict[str, Any], request: Any) -> dict[str, Any]:
+    return meta | stored_timings(request) if meta["status"] in states.READY_STATES else meta
 
 
 def _finished(result: Any) -> list[dict[str, Any]]:
     """The stored results that `result`, or its members, have not heard of."""
-    waiting = [each for each in getattr(result, "results", [result]) if getattr(each, "_cache", True) is None]
+    waiting = [each for each in getattr(result, "results", [result]) if is_waiting(each)]
     if not waiting:
         return []
     backend = waiting[0].backend

@@ -1,6 +1,7 @@
 """Attaches the client side to a Celery app, without reading or changing its configuration."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from celery import signals, states
@@ -10,7 +11,9 @@ from ..broker.messages import PAYLOAD_HEADER
 from ..broker.outage import through_outage
 from ..broker.payloads import GRACE_SECONDS
 from ..broker.private import PrivateRedis
+from ..broker.urls import check_url
 from ..runtime import Runtime
+from ..upstream.app import backend_made_so_far, wrap_backends, wrap_connections
 from .backend import BackendAdapter
 from .canvas import mark_later_steps
 from .result import GpuResult
@@ -21,7 +24,6 @@ def wire(runtime: Runtime) -> None:
     app = runtime.app
     app.send_task = Sender(runtime)
     app.AsyncResult = app.subclass_with_self(GpuResult, name="AsyncResult", reverse="AsyncResult")
-    stock_connection, stock_backend = app._connection, app._get_backend
     stock_for_write = app.connection_for_write
 
     @functools.cache
@@ -33,26 +35,30 @@ def wire(runtime: Runtime) -> None:
     def falls_to_private() -> bool:
         return runtime.private_broker and not app.conf.task_always_eager
 
-    def connection(url: str | None, *args: Any, **options: Any) -> Any:
-        return stock_connection(url or (private_url() if falls_to_private() else None), *args, **options)
+    def connection(stock: Callable[..., Any], url: str | None, *args: Any, **options: Any) -> Any:
+        url = url or runtime.broker_url or (private_url() if falls_to_private() else None)
+        check_url(url)
+        return stock(url, *args, **options)
 
     def connection_for_write(*args: Any, **options: Any) -> Any:
         return follow_failovers(stock_for_write(*args, **options))
 
-    def backend() -> Any:
+    def backend(stock: Callable[[], Any]) -> Any:
         if falls_to_private() and not (app.backend_cls or app.conf.result_backend):
             from celery.backends.redis import RedisBackend
 
             made = RedisBackend(app=app, url=private_url().removeprefix("redis+"))
         else:
-            made = stock_backend()
+            check_url(app.backend_cls or app.conf.result_backend)
+            made = stock()
         BackendAdapter(runtime, made)
         return made
 
-    app._connection, app._get_backend = connection, backend
+    wrap_connections(app, connection)
+    wrap_backends(app, backend)
     app.connection_for_write = connection_for_write
-    if app._backend is not None:
-        BackendAdapter(runtime, app._backend)
+    if (made := backend_made_so_far(app)) is not None:
+        BackendAdapter(runtime, made)
 
 
 def serve_ordinary_tasks(runtime: Runtime) -> None:

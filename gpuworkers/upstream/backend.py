@@ -1,0 +1,39 @@
+"""The private steps of Celery's result backends and results."""
+
+from typing import Any
+
+STORE = "_store_result"
+"""`(task_id, result, state, traceback, request)`: the write itself, after the result has been prepared."""
+BUILD_META = "_get_result_meta"
+"""`(result, state, traceback, request)`: the dict that is stored. Django's backend builds its own."""
+BUILD_RPC_REPLY = "_to_result"
+"""`(task_id, state, result, traceback, request)`: the dict that `rpc://` sends."""
+CALL_ERRBACKS = "_call_task_errbacks"
+"""`(request, exc, traceback)`"""
+UNPACK_CHORD_PART = "_unpack_chord_result"
+"""`(stored, decode)`: the value of one part of a chord, on Redis."""
+WAIT_FOR_RESULT = "_wait_for_pending"
+"""`(result, timeout, on_interval, on_message)`: the loop in `get`, on Redis."""
+
+
+def build_meta(backend: Any, result: Any, state: str, traceback: str | None, request: Any) -> dict[str, Any]:
+    meta: dict[str, Any] = backend._get_result_meta(
+        result=result, state=state, traceback=traceback, request=request
+    )
+    return meta
+
+
+def lifetime(backend: Any, *, failed: bool) -> int:
+    """The seconds for which Redis keeps a result, or 0 for ever. Failures have their own from Celery 5.7."""
+    return (getattr(backend, "failure_expires", backend.expires) if failed else backend.expires) or 0
+
+
+def meta_of(result: Any) -> dict[str, Any]:
+    """All that is stored of an `AsyncResult`. One that has ended is read only once."""
+    meta: dict[str, Any] = result._get_task_meta()
+    return meta
+
+
+def is_waiting(result: Any) -> bool:
+    """Whether this is an `AsyncResult` that has not heard of its ending."""
+    return getattr(result, "_cache", True) is None
