@@ -144,12 +144,13 @@ spec:
         - name: metrics
           image: gpuworkers:local
           args: [gpuworkers, status, --metrics, "0.0.0.0:9808"]
-          env: &broker
-            - name: REDIS_PASSWORD
+          env:
+            - &password
+              name: REDIS_PASSWORD
               valueFrom:
                 secretKeyRef: {name: gpuworkers, key: redis-password}
-            - {name: CELERY_BROKER_URL, value: "redis://:$(REDIS_PASSWORD)@gpuworkers-redis:6379/0"}
-            - {name: CELERY_RESULT_BACKEND, value: "redis://:$(REDIS_PASSWORD)@gpuworkers-redis:6379/1"}
+            - &broker {name: CELERY_BROKER_URL, value: "redis://:$(REDIS_PASSWORD)@gpuworkers-redis:6379/0"}
+            - &results {name: CELERY_RESULT_BACKEND, value: "redis://:$(REDIS_PASSWORD)@gpuworkers-redis:6379/1"}
           ports:
             - {name: metrics, containerPort: 9808}
           resources:
@@ -157,6 +158,12 @@ spec:
         - name: flower # Reach it with `kubectl port-forward deployment/gpuworkers-monitor 5555`.
           image: gpuworkers:local
           args: [celery, -A, gpuworkers, flower, --address=127.0.0.1]
-          env: *broker
+          env:
+            - *password
+            - *broker
+            - *results
+            - name: FLOWER_BASIC_AUTH
+              valueFrom:
+                secretKeyRef: {name: gpuworkers, key: flower-basic-auth}
           resources:
             requests: {cpu: 100m, memory: 256Mi}

@@ -38,7 +38,10 @@ def test_honcho_starts_both_models_and_flower_on_loopback_and_ctrl_c_leaves_noth
 
     try:
         with client(port) as http:
-            await_server(honcho, http, "/gpus")
+            await_server(honcho, http, "/healthcheck")
+            assert http.get("/gpus").status_code == 401
+            password = (site.folder / "home/flower/password").read_text().strip()
+            assert http.get("/gpus", auth=("admin", password)).is_success
             until(both_are_ready, 4 * PATIENCE_SECONDS, every=0.5)
         started = processes_of(site) + psutil.Process(honcho.pid).children(recursive=True)
         assert any(process.name().endswith("-server") for process in started)

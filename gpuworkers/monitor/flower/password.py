@@ -1,0 +1,34 @@
+"""`celery flower --make-password`. Flower's buttons answer only to someone who has logged in."""
+
+import logging
+import os
+import secrets
+from typing import Any
+
+from tornado.options import define
+
+from ...errors import ConfigError
+from ...settings.home import state_folder
+
+logger = logging.getLogger(__name__)
+
+USER = "admin"
+
+
+def offer_flag() -> None:
+    define("make_password", default=False, help="With no other credentials, make a password and keep it.")
+
+
+def apply_flag(options: Any) -> None:
+    if not options.make_password or options.basic_auth or options.auth:
+        return
+    path = state_folder("flower") / "password"
+    try:
+        with open(path, "a+", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.seek(0)
+            if not (password := file.read().strip()):
+                print(password := secrets.token_urlsafe(18), file=file)
+    except OSError as error:
+        raise ConfigError(f"Cannot use {path}: {error.strerror}. Set FLOWER_BASIC_AUTH instead.") from None
+    options.basic_auth = [f"{USER}:{password}"]
+    logger.warning("Log in to Flower as %s, with the password in %s", USER, path)
