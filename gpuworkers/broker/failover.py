@@ -22,6 +22,8 @@ from kombu.connection import ConnectionPool, PooledConnection
 from kombu.transport.redis import Transport
 from redis.sentinel import SentinelManagedConnection
 
+from ..upstream.sockets import socket_of, with_connection_class
+
 REPLICATION_MILLISECONDS = 500
 """How long a write waits for the replicas before it asks the Sentinels."""
 RECOUNT_SECONDS = 2.0
@@ -64,7 +66,7 @@ class _Confirming(_Reconnecting, SentinelManagedConnection):
     def send_packed_command(self, *args: Any, **options: Any) -> None:
         # Connecting and health checks send commands of their own through here.
         replies, self._to_send = self._to_send, 0
-        if self._sock is None:
+        if socket_of(self) is None:
             self.connect()  # redis-py would dial the last address again, and not ask Sentinel.
         super().send_packed_command(*args, **options)
         self._to_read = replies
@@ -122,12 +124,7 @@ def _following(stock: type) -> type:
 
 @cache
 def _following_transport(stock: Any) -> Any:
-    class Channel(stock.Channel):
-        def _connparams(self, *args: Any, **options: Any) -> dict[str, Any]:
-            params: dict[str, Any] = super()._connparams(*args, **options)
-            return params | {"connection_class": _following(params["connection_class"])}
-
-    return type(stock.__name__, (stock,), {"Channel": Channel})
+    return with_connection_class(stock, _following)
 
 
 class _Connection(kombu.Connection):

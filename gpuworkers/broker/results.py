@@ -14,6 +14,7 @@ from kombu.exceptions import EncodeError
 from ..errors import PayloadError
 from ..scheduling.blame import ChordState
 from ..upstream.backend import STORE, build_meta, lifetime
+from ..upstream.chords import claim_keys
 from .connection import lua
 from .outage import OutageRetry, through_outage
 from .timings import stored_timings
@@ -200,8 +201,7 @@ class ResultWriter:
 def chord_state(backend: Any, group: str) -> ChordState:
     if not isinstance(backend, RedisBackend):
         return ChordState.SETTLED
-    keys = [backend.get_key_for_group(group, suffix) for suffix in (".c", ".s")]
-    claim, size = through_outage(lambda: backend.client.mget(keys))
+    claim, size = through_outage(lambda: backend.client.mget(claim_keys(backend, group)))
     if claim in (b"done", "done") or size is None:
         return ChordState.SETTLED
     return ChordState.UNCLAIMED if claim is None else ChordState.CLAIMED

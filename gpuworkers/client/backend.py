@@ -26,6 +26,7 @@ from ..upstream.backend import (
     WAIT_FOR_RESULT,
     is_waiting,
 )
+from ..upstream.chords import count_parts_once
 from ..values.envelope import Packer, brief, escape, exception_argument, open_marked
 from .canvas import mark_later_steps
 from .sender import sending_to_gpu
@@ -69,6 +70,7 @@ class BackendAdapter:
         vars(backend).update(ours)
         if runtime.in_worker:
             bound_waits(backend)
+            count_parts_once(backend)
 
     def prepare_value(self, result: Any) -> Any:
         result = self._stock["prepare_value"](result)

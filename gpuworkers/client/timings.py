@@ -14,6 +14,7 @@ from ..broker.messages import TIMINGS_FIELD
 from ..broker.timings import read_apart, store_apart, stored_timings, timing_fields
 from ..runtime import Runtime, runtime_of
 from ..upstream.backend import meta_of
+from ..upstream.chords import is_djangos
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +40,7 @@ def timings_of(result: Any) -> Timings | None:
     meta = meta_of(result)
     if meta["status"] not in states.READY_STATES:
         return None
-    if not (has_open_meta(backend) or _is_djangos(backend)):
+    if not (has_open_meta(backend) or is_djangos(backend)):
         broker = runtime_of(result.app).connect()
         with explained(broker.address):
             meta = {TIMINGS_FIELD: read_apart(broker, result.id)}
@@ -59,15 +60,10 @@ def keep_timings(runtime: Runtime, backend: Any, task_id: str, request: Any) -> 
     """For a backend with fixed columns. Returns the request with which to store the final state."""
     if not (timings := stored_timings(request)):
         return request
-    if _is_djangos(backend):
+    if is_djangos(backend):  # It stores `request.meta` in a column, and merges that into what it reads.
         request = copy.copy(request)
         request.meta = {**getattr(request, "meta", {}), **timings}
     else:
         with suppress(*REDIS_ERRORS):  # The result matters more.
             store_apart(runtime.connect(), task_id, timings[TIMINGS_FIELD])
     return request
-
-
-def _is_djangos(backend: Any) -> bool:
-    """django-celery-results stores `request.meta` in a column, and merges it into what it reads."""
-    return hasattr(backend, "TaskModel")

@@ -7,12 +7,12 @@ THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
 
 def thread_share(workers: int) -> int:
     """The CPUs that affinity and the container's quota allow, divided. OMP_NUM_THREADS wins if set."""
-    from celery.utils.sysinfo import cpu_budget
+    from ..upstream.cpu import usable_cpus
 
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     if chosen.isdecimal() and int(chosen):
         return int(chosen)
-    return max(1, int(cpu_budget(use_cgroup_quota=True).count) // max(1, workers))
+    return max(1, usable_cpus() // max(1, workers))
 
 
 def thread_environment(threads: int) -> dict[str, str]:

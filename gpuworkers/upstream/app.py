@@ -1,7 +1,9 @@
-"""Where a Celery app makes its connections and its result backends."""
+"""Where a Celery app makes its connections and result backends, and the state of its process."""
 
 from collections.abc import Callable
 from typing import Any
+
+from celery._state import _set_task_join_will_block
 
 
 def wrap_connections(app: Any, wrapper: Callable[..., Any]) -> None:
@@ -19,3 +21,8 @@ def wrap_backends(app: Any, wrapper: Callable[[Callable[[], Any]], Any]) -> None
 def backend_made_so_far(app: Any) -> Any:
     """None where `app.backend` would read the configuration and make one."""
     return app._backend
+
+
+def forbid_waiting_for_results() -> None:
+    """As in a child of Celery's own pool, where `get` inside a task raises and cannot deadlock."""
+    _set_task_join_will_block(True)

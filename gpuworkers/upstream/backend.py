@@ -37,3 +37,8 @@ def meta_of(result: Any) -> dict[str, Any]:
 def is_waiting(result: Any) -> bool:
     """Whether this is an `AsyncResult` that has not heard of its ending."""
     return getattr(result, "_cache", True) is None
+
+
+def raise_parent_error(result: Any) -> None:
+    """Raise the error of any earlier step of the chain that `result` belongs to."""
+    result._maybe_reraise_parent_error()

@@ -3,11 +3,11 @@
 from typing import Any
 
 from celery import bootsteps
-from celery.concurrency.base import BasePool
 from celery.worker.consumer import Consumer
 from celery.worker.state import maybe_shutdown
 
 from ..settings.units import format_size
+from ..upstream.requests import DescribedPool
 from .engine import Engine
 from .events import Restart
 
@@ -18,6 +18,7 @@ def facts(engine: Engine) -> dict[str, Any]:
     figures = worker.figures
     return {
         "model": worker.model,
+        "version": worker.version,
         "state": worker.state,
         "gpu": worker.gpu,
         "card": f"{worker.cards[0].label}: {worker.cards[0].name}" if worker.cards else None,
@@ -33,7 +34,7 @@ def facts(engine: Engine) -> dict[str, Any]:
     }
 
 
-class ModelPool(BasePool):
+class ModelPool(DescribedPool):
     """One freshly executed model process. The engine feeds it, so only control passes through here."""
 
     engine: Engine
@@ -41,9 +42,9 @@ class ModelPool(BasePool):
     def restart(self) -> None:
         self.engine.post(Restart())
 
-    def _get_info(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         pid = self.engine.snapshot().pid
-        return {**super()._get_info(), "processes": [pid] if pid else [], **facts(self.engine)}
+        return {"processes": [pid] if pid else [], **facts(self.engine)}
 
 
 class ControlOnlyConsumer(Consumer):

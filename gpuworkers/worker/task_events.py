@@ -11,9 +11,11 @@ import msgspec
 from celery.events.event import get_exchange
 from celery.utils.time import utcoffset
 from kombu import Producer
+from kombu.exceptions import OperationalError
 
-from ..broker.connection import REDIS_ERRORS, TRANSPORT_OPTIONS
+from ..broker.connection import TRANSPORT_OPTIONS
 from ..processes.background import Background
+from ..upstream.requests import show_wrapped_errors
 
 logger = logging.getLogger(__name__)
 
@@ -24,10 +26,11 @@ MOST_WAITING = 20_000
 class TaskEvents:
     """What `Request` takes for an event dispatcher, since Celery's own belongs to the hub's thread.
 
-    Any thread may send. Events are for watching, so those that Redis does not take are let go.
+    Any thread may send. Events are for watching, so those that the app's broker does not take are let go.
     """
 
     def __init__(self, app: Any, worker: Any) -> None:
+        show_wrapped_errors()
         self.enabled = False
         self._app = app
         self._worker = worker
@@ -62,19 +65,25 @@ class TaskEvents:
         for tick, event in enumerate(events, first_tick):
             event.update(common, clock=tick)
         self._app.clock.adjust(first_tick + len(events))
-        with suppress(*REDIS_ERRORS):
-            if self._producer is None:
-                conf = self._app.conf
-                connection = self._app.connection_for_write(transport_options=TRANSPORT_OPTIONS)
+        message = self._encoded(events) | {"headers": {"hostname": self._worker.hostname}}
+        # A connection that the broker closed while it was idle fails only on its next use.
+        for _ in range(2):
+            producer = self._producer = self._producer or self._new_producer()
+            connection = producer.connection
+            try:
                 connection.ensure_connection(max_retries=0)
-                exchange = get_exchange(connection, name=conf.event_exchange)
-                self._producer = Producer(
-                    connection.default_channel, exchange, serializer=conf.event_serializer
-                )
-            headers = {"hostname": self._worker.hostname}
-            self._producer.publish(
-                **self._encoded(events), routing_key="task.multi", headers=headers, delivery_mode=1
-            )
+                producer.publish(**message, routing_key="task.multi", delivery_mode=1)
+            except (OperationalError, *connection.connection_errors, *connection.channel_errors):
+                self._producer = None
+                connection.collect()
+            else:
+                return
+
+    def _new_producer(self) -> Any:
+        conf = self._app.conf
+        connection = self._app.connection_for_write(transport_options=TRANSPORT_OPTIONS)
+        exchange = get_exchange(connection, name=conf.event_exchange)
+        return Producer(connection, exchange, serializer=conf.event_serializer)
 
     def _encoded(self, events: list[dict[str, Any]]) -> dict[str, Any]:
         """Encoding events with the standard library is a sixth of the worker's CPU time."""
