@@ -46,6 +46,8 @@ class Chunk(TypedDict):
     """How many rows it has, for a worker that cannot decode them."""
     live: NotRequired[bool]
     """Its rows are live calls. It counts as `count` items, and may share a batch with other messages."""
+    pickled: NotRequired[bool]
+    """The app's results are pickled, so its sender asks for a `Reply` with `pickled`."""
 
 
 class History(TypedDict, total=False):

@@ -10,7 +10,7 @@ import os
 import re
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,10 +56,19 @@ class Payloads:
 
     def store(self, packer: Packer, seconds: float) -> Reference | None:
         """Keep what `packer` left out of its message, if anything, for `seconds`."""
+        if packer.payload is None or self.folder is not None:
+            return self.stage(None, packer, seconds)
+        pipeline = self._broker().redis.pipeline(transaction=False)
+        reference = self.stage(pipeline, packer, seconds)
+        pipeline.execute()
+        return reference
+
+    def stage(self, pipeline: Any, packer: Packer, seconds: float) -> Reference | None:
+        """`store`, by commands that are added to a pipeline of the broker's. A file is written at once."""
         if packer.payload is None:
             return None
         if self.folder is None:
-            self._write_key(packer.payload, packer.parts, seconds)
+            self._stage_key(pipeline, packer.payload, packer.parts, seconds)
         else:
             self._write_file(self._path(packer.payload, self._where), packer.parts, seconds)
         return [packer.payload, self._where]
@@ -93,26 +102,38 @@ class Payloads:
             )
             raise _out_of_reach(path.parent, cause) from None
 
-    def unpacker(self) -> Unpacker:
-        return Unpacker(self.read)
+    def read_many(self, references: Iterable[Reference]) -> dict[str, bytes]:
+        """By id, those that are in Redis, in one round trip. Any other is left for `read` to find or miss."""
+        names = list({name for name, where in filter(_is_well_formed, references) if where == IN_REDIS})
+        if not names:
+            return {}
+        broker = self._broker()
+        found = broker.redis.mget([broker.keys("payload", name) for name in names])
+        return {name: data for name, data in zip(names, found, strict=True) if data is not None}
+
+    def unpacker(self, known: Mapping[str, bytes] = {}) -> Unpacker:
+        """`known` holds payloads that have been read already, by id."""
+        return Unpacker(lambda name, where: known.get(name) or self.read(name, where))
 
     def unpack(self, value: Any) -> Any:
         return self.unpacker().unpack(value)
 
     def keep(self, references: Sequence[Reference], seconds: float) -> None:
         """Set how much longer payloads live. At zero they go now."""
-        references = list(filter(_is_well_formed, references))
-        for name, where in references:
-            if where != IN_REDIS:
+        in_redis = any(where == IN_REDIS for _, where in filter(_is_well_formed, references))
+        pipeline = self._broker().redis.pipeline(transaction=False) if in_redis else None
+        self.stage_keep(pipeline, references, seconds)
+        if pipeline is not None:
+            pipeline.execute()
+
+    def stage_keep(self, pipeline: Any, references: Iterable[Reference], seconds: float) -> None:
+        """`keep`, by commands that are added to a pipeline of the broker's. Files are seen to at once."""
+        for name, where in filter(_is_well_formed, references):
+            if where == IN_REDIS:
+                pipeline.expire(self._broker().keys("payload", name), int(seconds))
+            else:
                 with contextlib.suppress(OSError, PayloadError):
                     self._keep_file(self._path(name, where), seconds)
-        in_redis = [name for name, where in references if where == IN_REDIS]
-        if in_redis:
-            broker = self._broker()
-            pipeline = broker.redis.pipeline(transaction=False)
-            for name in in_redis:
-                pipeline.expire(broker.keys("payload", name), int(seconds))
-            pipeline.execute()
 
     def sweep(self) -> None:
         """Remove expired files, unless another process is doing so."""
@@ -157,20 +178,17 @@ class Payloads:
             now = self._now()
             os.utime(path, (now, now + seconds - GRACE_SECONDS))
 
-    def _write_key(self, name: str, parts: Sequence[Buffer], seconds: float) -> None:
+    def _stage_key(self, pipeline: Any, name: str, parts: Sequence[Buffer], seconds: float) -> None:
         if (size := sum(map(len, parts))) > REDIS_LIMIT_BYTES:
             raise PayloadError(
                 f"{format_size(size)} is over the {format_size(REDIS_LIMIT_BYTES)} that one call may put in "
                 "Redis. Pass a path, or set `payload_dir` to a folder that senders and workers share."
             )
-        broker = self._broker()
-        key, data = broker.keys("payload", name), memoryview(b"".join(parts))
+        key, data = self._broker().keys("payload", name), memoryview(b"".join(parts))
         # In pieces, since a socket's timeout covers one whole write, however slow the network.
-        pipeline = broker.redis.pipeline(transaction=False)
         pipeline.set(key, data[:_PIECE_BYTES], ex=max(1, int(seconds)))
         for start in range(_PIECE_BYTES, size, _PIECE_BYTES):
             pipeline.append(key, data[start : start + _PIECE_BYTES])
-        pipeline.execute()
 
     def _write_file(self, path: Path, parts: Sequence[Buffer], seconds: float) -> None:
         try:

@@ -1,10 +1,12 @@
 """The Redis side of `imap`: chunks go out on the shared queue, and replies come back on a list."""
 
+import base64
 import json as plain_json
+import pickle
 import re
 import traceback
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -12,8 +14,8 @@ import msgspec
 from kombu.utils import json
 
 from ..errors import PayloadError
-from ..values.envelope import brief, exception_argument
-from .connection import Broker
+from ..values.envelope import Packer, brief, exception_argument
+from .connection import Broker, lua
 from .keys import BULK_PRIORITY, shared_queue
 from .payloads import Payloads, Reference
 
@@ -35,7 +37,9 @@ class Reply:
     errors: Mapping[str, Any]
     """By place in `values`: the exception as Celery stores it, and its `traceback`."""
     seconds: float
-    payload: Reference | None
+    payload: Reference | None = None
+    pickled: bool = False
+    """Each value travels as a pickle. Only for a chunk that asks for it."""
 
 
 class Stream:
@@ -121,13 +125,45 @@ def _or_else(make: Callable[[], T], otherwise: T) -> T:
         return otherwise
 
 
+def encode_value(packed: Any, *, pickled: bool) -> str:
+    """One value of a reply as text. It raises for one that cannot be sent."""
+    return base64.b64encode(pickle.dumps(packed)).decode() if pickled else str(json.dumps(packed))
+
+
 def send_reply(broker: Broker, payloads: Payloads, stream: str, reply: Reply) -> None:
     """The reply's payload, if it has one, must have been stored for `STREAM_SECONDS`."""
-    text = json.dumps([FORMAT_VERSION, reply.first, reply.values, reply.errors, reply.seconds, reply.payload])
-    seconds = broker.run("reply", stream, text, STREAM_SECONDS)
-    # The stream is closed, or belongs to an older sender, which does not renew it and asks for a day.
-    if reply.payload and not 0 < seconds <= STREAM_SECONDS:
-        payloads.keep([reply.payload], seconds)
+    send_replies(broker, payloads, [(stream, reply, payloads.packer())])
+
+
+def send_replies(broker: Broker, payloads: Payloads, replies: Sequence[tuple[str, Reply, Packer]]) -> None:
+    """Store each packer's payload, and deliver each reply to its stream, in one round trip.
+
+    A reply is given its packer's payload. If any value cannot be encoded or stored, no reply is delivered.
+    """
+    references = [packer.reference or reply.payload for _, reply, packer in replies]
+    arguments: list[str] = []
+    for (stream, reply, _), reference in zip(replies, references, strict=True):
+        values = (
+            [encode_value(each, pickled=True) for each in reply.values] if reply.pickled else reply.values
+        )
+        fields = [FORMAT_VERSION, reply.first, values, reply.errors, reply.seconds, reference, reply.pickled]
+        arguments += [stream, json.dumps(fields)]
+    packers = [packer for _, _, packer in replies if packer.payload]
+    if packers:
+        # A transaction, so that no reply is delivered whose payload a full Redis has refused.
+        transaction = broker.redis.pipeline()
+        for packer in packers:
+            payloads.stage(transaction, packer, STREAM_SECONDS)
+    if packers and len(transaction):
+        # The script goes as text, since redis-py would spend a round trip on asking whether it is loaded.
+        source = broker.keys.lua_constants() + lua("common") + lua("reply")
+        lifetimes = transaction.eval(source, 0, STREAM_SECONDS, *arguments).execute()[-1]
+    else:
+        lifetimes = broker.run("reply", STREAM_SECONDS, *arguments)
+    for reference, seconds in zip(references, lifetimes, strict=True):
+        # The stream is closed, or belongs to an older sender, which does not renew it and asks for a day.
+        if reference and not 0 < seconds <= STREAM_SECONDS:
+            payloads.keep([reference], seconds)
 
 
 def _payloads_of(texts: Iterable[bytes]) -> list[Reference]:
@@ -152,7 +188,7 @@ def _parse(text: bytes) -> Reply | None:
 
 
 def _reply(fields: list[Any]) -> Reply:
-    return Reply(*msgspec.convert(fields[1:6], _ReplyFields))
+    return Reply(*msgspec.convert(fields[1:6], _ReplyFields), pickled=fields[6:7] == [True])
 
 
 def _decode_each(reply: Reply) -> Reply:

@@ -2,6 +2,7 @@
 
 import inspect
 import numbers
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,18 +11,18 @@ from datetime import UTC, datetime
 from typing import Any
 
 from celery import Celery
-from celery.app.routes import Router as CeleryRouter
-from kombu.exceptions import OperationalError
 
 from ..broker.connection import REDIS_ERRORS, explanation
-from ..broker.keys import is_routed_queue
-from ..broker.messages import PAYLOAD_HEADER, SENT_HEADER
+from ..broker.messages import COST_HEADER, DEADLINE_HEADER, PAYLOAD_HEADER, SENT_HEADER
 from ..broker.outage import through_outage
 from ..broker.payloads import GRACE_SECONDS, UNCLAIMED_SECONDS
+from ..declarations import TaskSpec
 from ..errors import BrokerError
 from ..runtime import Runtime
-from ..values.envelope import Packed, Packer, brief, escape, is_reference, pack_inline
-from .router import Router, queue_named
+from ..values.envelope import Packed, Packer, brief, escape, is_reference, open_marked, pack_inline
+from .calls import checked_deadline, max_waiting, tenant_of
+from .producer import OutboxProducer, SendError, SentEvents
+from .router import Router
 
 _SIGNATURE_OPTIONS = ("chain", "chord", "link", "link_error")
 _POSITIONAL_OPTIONS = tuple(inspect.signature(Celery.send_task).parameters)[4:-1]
@@ -30,54 +31,119 @@ _POSITIONAL_OPTIONS = tuple(inspect.signature(Celery.send_task).parameters)[4:-1
 sending_to_gpu: ContextVar[bool] = ContextVar("sending_to_gpu", default=False)
 
 
-class SendError(BrokerError, OperationalError):
-    """Also what stock Celery raises, which callers may already catch."""
+class _Workflow(threading.local):
+    root: object = None
+    """The root id of the last task that this thread sent."""
 
 
 class Sender:
+    """Packs every task's values, and sends GPU tasks to their model's queues. Any thread may use it."""
+
     def __init__(self, runtime: Runtime) -> None:
         self.router = Router(runtime)
         self._runtime = runtime
         self._send_task: Callable[..., Any] = runtime.app.send_task
+        self._events = SentEvents(runtime.app)
+        self._workflow = _Workflow()
 
     def __call__(self, name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
-        runtime = self._runtime
-        spec = runtime.tasks.get(name)
-        options = dict(zip(_POSITIONAL_OPTIONS, more, strict=False), **options)
-        if spec is None and (options.get("serializer") or runtime.app.conf.task_serializer) == "pickle":
-            return self._send_pickled(name, args, kwargs, options)
-        if spec is None and not runtime.app.current_worker_task and isinstance(args, list | tuple):
-            args = _with_references_marked(args)
+        if more:
+            options = dict(zip(_POSITIONAL_OPTIONS, more, strict=False), **options)
+        if spec := self._runtime.tasks.get(name):
+            result = self._send_gpu_task(spec, args, kwargs, options)
+        else:
+            result = self._send_ordinary(name, args, kwargs, options)
+        self._workflow.root = options.get("root_id")
+        return result
 
-        # An ordinary task's message is touched only where Celery alone could not have sent it.
-        packer = runtime.payloads.packer(native=spec is None)
-        if isinstance(args or (), list | tuple) and isinstance(kwargs or {}, dict):
-            given = (args or (), kwargs or {})
-            args, kwargs = packer.pack_call(*given)
-            if spec is not None or args is not given[0] or kwargs is not given[1]:
-                options = {"argsrepr": brief(given[0]), "kwargsrepr": brief(given[1])} | options
-        for option in _SIGNATURE_OPTIONS:
-            if options.get(option):
-                options[option] = pack_inline(options[option])
-        # A retry inherits its first message's headers, but not its payload.
-        headers = {k: v for k, v in (options.pop("headers", None) or {}).items() if k != PAYLOAD_HEADER}
-        if spec is not None:
-            headers |= self._times(name, options)
-            self._route(spec.model, options)
+    def _send_gpu_task(self, spec: TaskSpec, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
+        runtime, started = self._runtime, time.monotonic()
+        follows = self._follows_accepted_work(options)
+        headers, tenant = _own_headers(options), None
+        if spec.cost or spec.fair_by:
+            tenant = self._measure(spec, args, kwargs, headers, follows=follows)
+        packer = runtime.payloads.packer()
+        args, kwargs = _pack(packer, args, kwargs, options, always_describe=True)
+        if packer.reference:
+            headers[PAYLOAD_HEADER] = packer.reference
+        headers |= self._times(spec.name, options)
+        given = checked_deadline(options.pop("deadline", None))
+        # A retry has its first message's header.
+        if seconds := given or (None if DEADLINE_HEADER in headers else spec.deadline):
+            headers[DEADLINE_HEADER] = headers[SENT_HEADER] + seconds
+        limit = None if follows else max_waiting(runtime, spec.model)
+        options |= {
+            "producer": OutboxProducer(
+                runtime, spec.model, packer, UNCLAIMED_SECONDS + _delay(options), tenant, limit
+            ),
+            "connection": None,
+            "router": self.router,
+            "event_dispatcher": self._events,
+            "declare": [],
+            "headers": headers,
+        }
+
+        def send() -> Any:
+            return self._send_task(spec.name, args, kwargs, **options)
+
+        flag = sending_to_gpu.set(True)
+        try:
+            # A worker waits for Redis, since Celery would fail the chain whose next step it cannot send.
+            result = through_outage(send) if runtime.in_worker else send()
+        finally:
+            sending_to_gpu.reset(flag)
+        if seconds:
+            result._deadline = started + seconds
+        return result
+
+    def _follows_accepted_work(self, options: dict[str, Any]) -> bool:
+        """Whether it is a retry, a later step of a canvas, or a later member of a group.
+
+        Those are never refused, so a canvas is accepted or refused whole, with its first task.
+        """
+        runtime, root = self._runtime, options.get("root_id")
+        if runtime.in_worker or options.get("parent_id") or options.get("retries"):
+            return True
+        if root and root == self._workflow.root:
+            return True
+        # A chord's body and a replacement have their ids already. A task's own new call has none.
+        return bool(options.get("task_id") and runtime.app.current_worker_task)
+
+    def _measure(
+        self, spec: TaskSpec, args: Any, kwargs: Any, headers: dict[str, Any], *, follows: bool
+    ) -> str | None:
+        """Set the call's cost among `headers`, and return its tenant."""
+        tenant = None
+        try:
+            args, kwargs = open_marked((args or (), kwargs or {}), self._runtime.payloads.unpack)
+            tenant = tenant_of(spec, args, kwargs)
+            if spec.cost:
+                headers[COST_HEADER] = spec.cost_of(spec.row(args, kwargs))
+        except Exception:
+            if not follows:  # Else nobody would hear of it here. The worker meets the same error.
+                raise
+        return tenant
+
+    def _send_ordinary(self, name: str, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
+        """Its message is touched only where Celery alone could not have sent it."""
+        runtime = self._runtime
+        if (options.get("serializer") or runtime.app.conf.task_serializer) == "pickle":
+            return self._send_pickled(name, args, kwargs, options)
+        if not runtime.app.current_worker_task and isinstance(args, list | tuple):
+            args = _with_references_marked(args)
+        packer = runtime.payloads.packer(native=True)
+        args, kwargs = _pack(packer, args, kwargs, options, always_describe=False)
+        headers = _own_headers(options)
 
         def send() -> Any:
             return self._publish(packer, name, args, kwargs, headers=headers, **options)
 
-        if spec is None and not runtime.in_worker:
+        if not runtime.in_worker:
             return send()
-        flag = sending_to_gpu.set(spec is not None)
         try:
-            # A worker waits for Redis, since Celery would fail the chain whose next step it cannot send.
-            return through_outage(send) if runtime.in_worker else send()
+            return through_outage(send)
         except REDIS_ERRORS as error:
             raise SendError(explanation(error, runtime.app.connection_for_write().as_uri())) from error
-        finally:
-            sending_to_gpu.reset(flag)
 
     def _send_pickled(self, name: str, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
         later = {key: options[key] for key in _SIGNATURE_OPTIONS if key in options}
@@ -99,15 +165,6 @@ class Sender:
                     headers[header] = datetime.fromtimestamp(now + float(seconds), UTC).isoformat()
         return headers
 
-    def _route(self, model: str, options: dict[str, Any]) -> None:
-        """The app's own routes stay as they are, and a catch-all among them does not take GPU tasks."""
-        app = self._runtime.app
-        options["router"] = CeleryRouter([self.router], app.amqp.queues, app=app)
-        options["declare"] = []
-        queue = options.get("queue")
-        if isinstance(queue, str) and is_routed_queue(queue, model):
-            options["queue"] = queue_named(queue)
-
     def _publish(self, packer: Packer, *args: Any, headers: dict[str, Any], **options: Any) -> Any:
         payloads = self._runtime.payloads
         reference = payloads.store(packer, UNCLAIMED_SECONDS + _delay(options))
@@ -119,6 +176,28 @@ class Sender:
             with suppress(*REDIS_ERRORS):
                 payloads.keep([reference], GRACE_SECONDS)
             raise
+
+
+def _own_headers(options: dict[str, Any]) -> dict[str, Any]:
+    """Take them out of `options`. A retry inherits its first message's, but not its payload or its cost."""
+    headers = options.pop("headers", None) or {}
+    return {name: value for name, value in headers.items() if name not in (PAYLOAD_HEADER, COST_HEADER)}
+
+
+def _pack(
+    packer: Packer, args: Any, kwargs: Any, options: dict[str, Any], *, always_describe: bool
+) -> tuple[Any, Any]:
+    """Return a call's arguments packed. The later steps among `options` are packed in place."""
+    if isinstance(args or (), list | tuple) and isinstance(kwargs or {}, dict):
+        given = (args or (), kwargs or {})
+        args, kwargs = packer.pack_call(*given)
+        if always_describe or args is not given[0] or kwargs is not given[1]:
+            options.setdefault("argsrepr", brief(given[0]))
+            options.setdefault("kwargsrepr", brief(given[1]))
+    for option in _SIGNATURE_OPTIONS:
+        if options.get(option):
+            options[option] = pack_inline(options[option])
+    return args, kwargs
 
 
 def _with_references_marked(args: Sequence[Any]) -> Sequence[Any]:

@@ -132,6 +132,11 @@ class Packer:
         """Roughly how many bytes have been packed."""
         return self._inline + self._stored + self._json
 
+    @property
+    def reference(self) -> list[str] | None:
+        """The id of its payload and where that belongs, if it has one."""
+        return [self.payload, self._where] if self.payload and self._where else None
+
     def keep_parts(self, count: int) -> None:
         """Drop the payload's later parts, which belong to a value that will not be sent after all."""
         del self.parts[count:]
@@ -151,6 +156,8 @@ class Packer:
         if kind is str:
             self._json += len(value)
             return value if len(value) <= INLINE_JSON_BYTES else self._bulky(value, len(value))
+        if kind is bytes and not self._native:
+            return self._binary("bytes", value)
         if kind is Packed:
             return dict(value)
         if isinstance(value, list | tuple | dict):

@@ -1,0 +1,155 @@
+"""Takes the place of kombu's producer for GPU tasks, whose Redis need not be the app's own broker."""
+
+import base64
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from kombu import compression as compressors
+from kombu import serialization
+from kombu.exceptions import OperationalError
+from kombu.utils.encoding import str_to_bytes
+from kombu.utils.functional import retry_over_time
+from kombu.utils.json import JSONEncoder
+
+from ..broker.connection import REDIS_ERRORS, explanation
+from ..broker.outage import OUTAGES
+from ..broker.outbox import Outgoing
+from ..broker.parcels import Parcel, send_parcels
+from ..broker.payloads import GRACE_SECONDS
+from ..errors import BrokerError
+from ..runtime import Runtime
+from ..values.envelope import Packer
+from .router import clamp_priority
+
+T = TypeVar("T")
+
+held_parcels: ContextVar[list[Parcel] | None] = ContextVar("held_parcels", default=None)
+"""Where messages collect, in place of being sent, for whoever set it to send together."""
+
+_INTERVALS = {"max_retries": None, "interval_start": 1, "interval_step": 1, "interval_max": 1}
+_DELIVERY_MODES = {"transient": 1, "persistent": 2}
+_encode = JSONEncoder().encode
+
+
+class SendError(BrokerError, OperationalError):
+    """Also what stock Celery raises, which callers may already catch."""
+
+
+def with_retries(runtime: Runtime, send: Callable[[], T], policy: Mapping[str, Any] | None) -> T:
+    """Try as often as one of Celery's publish retry policies says, or with None once. Raises `SendError`."""
+    try:
+        if policy is None:
+            return send()
+        errors = (*OUTAGES, BrokerError, *(policy.get("retry_errors") or ()))
+        sent: T = retry_over_time(
+            send, errors, **{key: policy.get(key, _INTERVALS[key]) for key in _INTERVALS}
+        )
+        return sent
+    except BrokerError as error:
+        raise SendError(str(error)) from error
+    except REDIS_ERRORS as error:
+        raise SendError(explanation(error, runtime.connect().address)) from error
+
+
+def publish(runtime: Runtime, parcels: Sequence[Parcel], policy: Mapping[str, Any] | None) -> None:
+    payloads = runtime.payloads
+    try:
+        with_retries(runtime, lambda: send_parcels(runtime.connect(), payloads, parcels), policy)
+    except Exception:
+        stored = [parcel.packer.reference for parcel in parcels if parcel.packer]
+        with suppress(*REDIS_ERRORS):
+            payloads.keep([reference for reference in stored if reference], GRACE_SECONDS)
+        raise
+
+
+class _NoConnection:
+    """All that Celery asks of a producer's connection while it sends a task."""
+
+    recoverable_connection_errors = ()
+
+    def _reraise_as_library_errors(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+@dataclass(slots=True)
+class OutboxProducer:
+    """Publishes one task, in the form that kombu's Redis transport would have given it."""
+
+    runtime: Runtime
+    model: str
+    packer: Packer
+    payload_seconds: float
+    tenant: str | None
+    max_waiting: int | None
+
+    connection = _NoConnection()
+
+    def publish(
+        self,
+        body: Any,
+        *,
+        routing_key: str,
+        serializer: str,
+        compression: str | None,
+        retry: bool,
+        retry_policy: Mapping[str, Any],
+        headers: dict[str, Any],
+        delivery_mode: int | str,
+        priority: Any = None,
+        expiration: float | None = None,
+        **properties: Any,
+    ) -> None:
+        for unused in ("exchange", "declare", "timeout", "confirm_timeout", "mandatory", "immediate"):
+            properties.pop(unused, None)
+        content_type, content_encoding, data = serialization.dumps(body, serializer)
+        if compression:
+            data, headers["compression"] = compressors.compress(data, compression)
+        if expiration is not None:
+            properties["expiration"] = str(int(expiration * 1000))
+        properties |= {
+            "delivery_mode": _DELIVERY_MODES.get(str(delivery_mode), delivery_mode),
+            "delivery_info": {"exchange": "", "routing_key": routing_key},
+            "priority": priority or 0,
+            "body_encoding": "base64",
+            "delivery_tag": os.urandom(16).hex(),
+        }
+        fields = {
+            "body": base64.b64encode(str_to_bytes(data)).decode(),
+            "content-encoding": content_encoding,
+            "content-type": content_type,
+            "headers": headers,
+            "properties": properties,
+        }
+        message = _encode(fields).encode()
+        outgoing = Outgoing(message, routing_key, clamp_priority(priority), 1, self.tenant, self.max_waiting)
+        parcel = Parcel(self.model, outgoing, self.packer, self.payload_seconds)
+        if (held := held_parcels.get()) is not None:
+            held.append(parcel)
+            return
+        publish(self.runtime, [parcel], retry_policy if retry else None)
+        if parcel.refusal is not None:
+            raise parcel.refusal
+
+    def revive(self, _connection: object) -> None:
+        """Celery calls it between tries. The pool behind `Runtime.connect` reconnects by itself."""
+
+    @property
+    def channel(self) -> Any:
+        """The `rpc://` result backend declares its reply queue here, on the app's own broker."""
+        with self.runtime.app.producer_or_acquire() as producer:
+            return producer.channel
+
+
+class SentEvents:
+    """Publishes `task-sent` on the app's own broker, where its monitors listen."""
+
+    def __init__(self, app: Any) -> None:
+        self._app = app
+
+    def publish(self, kind: str, fields: dict[str, Any], _producer: object, **options: Any) -> None:
+        with self._app.producer_or_acquire() as producer:
+            self._app.amqp._event_dispatcher.publish(kind, fields, producer, **options)
