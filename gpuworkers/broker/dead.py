@@ -59,6 +59,10 @@ class DeadLetters:
     def count(self) -> int:
         return int(self._broker.redis.hlen(self._key))
 
+    def get(self, letter_id: str) -> DeadLetter | None:
+        text = self._broker.redis.hget(self._key, letter_id)
+        return load(DeadLetter, text) if text else None
+
     def all(self) -> list[DeadLetter]:
         letters = (load(DeadLetter, text) for _, text in self._broker.redis.hscan_iter(self._key))
         return sorted(letters, key=lambda letter: letter.time)

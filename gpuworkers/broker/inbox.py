@@ -31,6 +31,8 @@ class Fetch:
     """Redis's time, if there are messages."""
     sides: Mapping[str, str]
     """By tag, the label of the side queue that a message came from."""
+    is_full: bool
+    """It stopped because it had enough, so more may be queued."""
 
 
 class Inbox:
@@ -79,7 +81,10 @@ class Inbox:
     def exchange(
         self, acks: Sequence[str], wanted: int, side: Mapping[str, int], *, chunk: bool, steal: bool
     ) -> Fetch:
-        """Acknowledge and fetch in one atomic step. `side` is how many may come from each label's queues."""
+        """Acknowledge and fetch in one atomic step. `side` is how many may come from each label's queues.
+
+        Both count items. Messages are taken while any are wanted, so the last may hold more than that.
+        """
         lists = self._broker.keys.lists
         side_sources = [
             (lists(side_queue(queue, label))[0], lists(queue)[0], most, label)
@@ -88,7 +93,7 @@ class Inbox:
         ]
         first, self._sequence = self._sequence, self._sequence + wanted
         seen_list, seen_digest = self._seen or (b"", b"")
-        size, disowned, due_ms, seen, flat, now_ms, labels = self._broker.run(
+        size, disowned, due_ms, seen, flat, now_ms, labels, is_full = self._broker.run(
             "exchange",
             *(self.holder, self.model, json.dumps(acks), wanted, first),
             *(self._sources, self._bulk, f'"{CHUNK_HEADER}"', int(chunk)),
@@ -105,7 +110,8 @@ class Inbox:
         self._held.update(fetched)
         sides = {tag: label.decode() for (tag, _), label in zip(fetched, labels, strict=False)}
         next_due = due_ms / 1000 if due_ms >= 0 else None
-        return Fetch(fetched, frozenset(tag.decode() for tag in disowned), next_due, now_ms / 1000, sides)
+        gone = frozenset(tag.decode() for tag in disowned)
+        return Fetch(fetched, gone, next_due, now_ms / 1000, sides, bool(is_full))
 
     def give_back(self, returns: Sequence[Requeue]) -> None:
         """The first of `returns` ends up at the very front."""

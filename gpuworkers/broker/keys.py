@@ -24,6 +24,7 @@ each holder. A holder's `traces` lists those that it is in, so that retiring it 
     payload:ID         string       large values, where no folder is configured
     stream:ID          string       an `imap` is open, and how many messages it has sent; its sender renews it
     replies:ID         list         its results, which expire with it
+    parts:ID           stream       the parts of a generator task, which expire with its result
     pulse              string       when any lease was last renewed
     swept, swept:all   string       expired leases, and long-abandoned queues, were looked at a moment ago
     grace              string       Redis was away: nothing is reaped or admitted

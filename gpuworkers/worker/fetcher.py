@@ -12,6 +12,7 @@ from ..broker.dead import DeadLetter
 from ..broker.doorbell import Doorbell
 from ..broker.inbox import Inbox, Requeue, home_list
 from ..broker.messages import CHUNK_HEADER, Stored
+from ..broker.outbox import with_items
 from ..broker.payloads import FOREVER_SECONDS, GRACE_SECONDS, Reference
 from ..broker.records import dump
 from ..runtime import Runtime
@@ -75,7 +76,7 @@ class Fetcher:
             self._intake.admit(tag, raw, now - fetch.clock, announced=fetch.sides.get(tag) in turns)
             for tag, raw in fetch.messages
         ]
-        self._post(Exchanged(tasks, len(tasks) >= command.wanted or any(task.is_chunk for task in tasks)))
+        self._post(Exchanged(tasks, fetch.is_full))
 
         # A message that was handed on still needs its payload.
         mine = (task.delivery.payload for task in command.acks if task.tag not in fetch.disowned)
@@ -147,11 +148,11 @@ class Fetcher:
 
 
 def _halves(task: Task, stored: Stored) -> list[Stored]:
-    """A message of `imap` as two, which share its payload."""
+    """A message of many calls as two, which share its payload."""
     request, chunk = task.delivery.request, task.delivery.chunk
     rows, middle = request.args[0], task.items // 2
     return [
-        stored.with_body(
+        with_items(stored, len(part)).with_body(
             json.dumps([[part], request.kwargs, {}]),
             id=f"{request.id}.{start}",
             **{CHUNK_HEADER: chunk | {"first": chunk["first"] + start, "count": len(part)}},

@@ -1,7 +1,8 @@
 -- One turn of a worker: acknowledges finished messages, and moves new ones into its in-flight record.
 -- Returns {size of that record, acknowledged tags that were no longer its own, milliseconds until the
 -- next countdown is due or -1, a sibling's oldest message as {list, digest} or {}, {tag, message, ...},
--- the time in milliseconds if anything was fetched, {side queue's label, ...} for the first messages}.
+-- the time in milliseconds if anything was fetched, {side queue's label, ...} for the first messages,
+-- whether it stopped because it had enough}.
 local holder, model, acks, wanted, sequence = ARGV[1], ARGV[2], cjson.decode(ARGV[3]), tonumber(ARGV[4]), ARGV[5]
 local sources, bulk_list, chunk_mark, takes_chunk = cjson.decode(ARGV[6]), ARGV[7], ARGV[8], ARGV[9] == '1'
 local shared_list, steals, seen_list, seen_digest = ARGV[10], ARGV[11] == '1', ARGV[12], ARGV[13]
@@ -10,33 +11,36 @@ local SIBLINGS_SAMPLED, DUE_AT_ONCE = 16, 256
 
 go_on_when_full()
 local inflight = key('inflight', holder)
-local disowned, fetched, seen, next_due, from_side = {}, {}, {}, -1, {}
+local disowned, fetched, seen, next_due, from_side, is_full = {}, {}, {}, -1, {}, false
 
 for _, tag in ipairs(acks) do
   if redis.call('HDEL', inflight, tag) == 0 then disowned[#disowned + 1] = tag end
 end
 
-local function take(list, home, count)
-  for _, message in ipairs(redis.call('RPOP', list, count) or {}) do
-    local tag = string.format('%d:%s', sequence + #fetched / 2, home)
-    redis.call('HSET', inflight, tag, message)
-    fetched[#fetched + 1] = tag
-    fetched[#fetched + 1] = message
-    wanted = wanted - 1
-  end
+local function items_of(message)
+  local after = string.match(message, '^{"lost_leases": ?%d+, ?()') or 2
+  return tonumber(string.match(message, '^"share": ?%[(%d+),', after) or 1)
+end
+
+local function is_of_imap(message)
+  local _, last = string.find(message, chunk_mark, 1, true)
+  return last and not string.find(message, '^: ?{[^}]*"live": ?true', last + 1)
 end
 
 -- A message of `imap` is a whole batch by itself, so it is fetched alone.
-local function take_bulk(list)
-  while wanted > 0 do
-    local oldest = redis.call('LINDEX', list, -1)
-    if not oldest then return end
-    if string.find(oldest, chunk_mark, 1, true) then
-      if takes_chunk and #fetched == 0 then take(list, list, 1) end
+local function take(list, home, most)
+  local until_wanted = math.max(0, wanted - most)
+  while wanted > until_wanted do
+    local message = redis.call('RPOP', list)
+    if not message then return end
+    if list == bulk_list and is_of_imap(message) then
       wanted = 0
-    else
-      take(list, list, 1)
+      if not takes_chunk or #fetched > 0 then return redis.call('RPUSH', list, message) end
     end
+    fetched[#fetched + 1] = string.format('%d:%s', sequence + #fetched / 2, home)
+    fetched[#fetched + 1] = message
+    wanted = wanted - items_of(message)
+    is_full = wanted <= 0
   end
 end
 
@@ -78,9 +82,11 @@ if wanted > 0 and redis.call('ZSCORE', key('leases'), holder) then
   end
   for _, source in ipairs(sources) do
     if wanted <= 0 then break end
-    if source[1] == bulk_list then take_bulk(bulk_list) else take(source[1], source[2], wanted) end
+    take(source[1], source[2], wanted)
   end
   if steals and #fetched == 0 then steal() end
+  for i = 1, #fetched, 1000 do redis.call('HSET', inflight, unpack(fetched, i, math.min(i + 999, #fetched))) end
 end
 
-return {redis.call('HLEN', inflight), disowned, next_due, seen, fetched, #fetched > 0 and now_ms() or 0, from_side}
+return {redis.call('HLEN', inflight), disowned, next_due, seen, fetched, #fetched > 0 and now_ms() or 0, from_side,
+  is_full and 1 or 0}

@@ -1,0 +1,1 @@
+-- Stands before common.lua. How a message enters a queue and leaves it.
