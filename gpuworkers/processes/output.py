@@ -1,6 +1,7 @@
 """What a child process prints, and how its end is put into words."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections import deque
@@ -9,6 +10,13 @@ from typing import IO
 
 LAST_LINES = 20
 LONGEST_KEPT_LINE = 400
+_MARK = b"gpuworkers: this call was in a process that died, so nothing runs beside it:"
+
+
+def mark_output(task: str) -> None:
+    """In a child: have its relay forget the lines so far, which other tasks printed."""
+    with contextlib.suppress(OSError):
+        os.write(2, b"%s %s\n" % (_MARK, task.encode(errors="replace")))
 
 
 class OutputRelay:
@@ -32,7 +40,10 @@ class OutputRelay:
     def _relay(self, pipe: IO[bytes], forward: Callable[[bytes], object]) -> None:
         with pipe:
             while line := pipe.readline(1 << 16):
-                self._last.append(line[:LONGEST_KEPT_LINE].rstrip())
+                if _MARK in line:
+                    self._last.clear()
+                else:
+                    self._last.append(line[:LONGEST_KEPT_LINE].rstrip())
                 with contextlib.suppress(OSError):
                     forward(line)
 
