@@ -1,13 +1,15 @@
 """The slots on every card, and the line of those who wait for one."""
 
+import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from redis.exceptions import WatchError
 
-from ..scheduling.accounting import Claim
+from ..scheduling.accounting import Account, Card, Claim
 from ..scheduling.admission import Resident, Ticket
 from .connection import Broker
+from .drains import Drains
 from .records import dump, load
 from .registry import Registry
 
@@ -25,6 +27,7 @@ class LedgerSnapshot:
     replicas: int
     """Of the model in question, on all hosts, not counting the one who asks."""
     in_grace: bool
+    drained: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -52,18 +55,23 @@ class Ledger:
             for card, texts in zip(cards, pipeline.execute(), strict=True)
         }
 
+    def accounts(self, cards: Sequence[Card], headroom: int) -> list[Account]:
+        claims, drained = self.claims(card.uuid for card in cards), Drains(self._broker).cards()
+        return [Account(card, claims[card.uuid], headroom, card.uuid in drained) for card in cards]
+
     def reserve(
         self, holder: str, model: str | None, cards: Sequence[str], decide: Callable[[LedgerSnapshot], Entry]
     ) -> Entry:
         """Write what `decide` makes of a snapshot, in one atomic step with reading them.
 
-        If anyone changes these cards, the line or the model's replicas in between, it is asked again.
+        If these cards, the line, the drains or the model's replicas change in between, it is asked again.
         """
         line, traces = self._keys("line"), self._keys("traces", holder)
         replicas = self._keys("replicas", model or "")
         while True:
             with self._redis.pipeline() as transaction:
-                transaction.watch(line, replicas, traces, *(self._keys("slots", card) for card in cards))
+                slots = [self._keys("slots", card) for card in cards]
+                transaction.watch(line, replicas, traces, self._keys("drains"), *slots)
                 if not transaction.exists(traces):  # With no lease, nobody would ever free the slot.
                     return Entry()
                 snapshot = self._snapshot(holder, replicas, cards)
@@ -87,6 +95,12 @@ class Ledger:
     def amend(self, card: str, claim: Claim) -> bool:
         """False if the slot is no longer in the ledger."""
         return bool(self._broker.run("amend", claim.holder, card, dump(claim)))
+
+    def swap(self, moves: Iterable[tuple[str, str, Claim]]) -> None:
+        """Hand each slot on in one step. A move is its card, its holder until now, and what it becomes."""
+        self._broker.run(
+            "swap_slots", json.dumps([(card, was, claim.holder, dump(claim)) for card, was, claim in moves])
+        )
 
     def step_down(self, holder: str, model: str, minimum: int) -> bool:
         """Stop counting as a replica, unless the model would fall below `minimum`."""
@@ -137,4 +151,5 @@ class Ledger:
             residents=residents,
             replicas=len(set(self._redis.hkeys(replicas)) - {holder.encode()}),
             in_grace=bool(self._redis.exists(self._keys("grace"))),
+            drained=Drains(self._broker).cards(),
         )

@@ -66,11 +66,9 @@ def _real(runtime: Runtime) -> tuple[Plan, str | None]:
     accounts = []
     for card in inventory.cards():
         with explained(runtime.connect().address):
-            claims = Ledger(runtime.connect()).claims([card.uuid])[card.uuid]
-        kept = tuple(replace(each, held=0) for each in claims if each.job or each.name not in runtime.models)
-        accounts.append(
-            Account(replace(card, used=Account(card, claims).others), kept, runtime.settings.headroom)
-        )
+            (now,) = Ledger(runtime.connect()).accounts([card], runtime.settings.headroom)
+        kept = [replace(each, held=0) for each in now.claims if each.job or each.name not in runtime.models]
+        accounts.append(replace(now, card=replace(card, used=now.others), claims=tuple(kept)))
     allowed = {model.name: inventory.select(model.gpus) for model in models}
     return make_plan(models, accounts, allowed, {}), inventory.why_cpu
 

@@ -21,6 +21,8 @@ class Shortfall:
     reason: str
     never: bool
     """No card here could hold even one replica."""
+    drained: bool = False
+    """A card that could hold it is out of service, so its workers wait for that card."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,9 @@ def make_plan(
         own = [account for account in accounts if account.card.uuid in allowed[model.name]]
         never = model.replicas.max > 0 and all(account.capacity < model.size for account in own)
         if never or model.name in missing:
-            shortfalls.append(Shortfall(model, no_room(model.name, model.memory, model.overhead, own), never))
+            reason = no_room(model.name, model.memory, model.overhead, own)
+            drained = any(account.drained and account.capacity >= model.size for account in own)
+            shortfalls.append(Shortfall(model, reason, never, drained))
     return Plan(accounts, placements, shortfalls)
 
 
@@ -74,9 +78,10 @@ def _replicas(
     """Each replica to start, and whether it is one that the model must have."""
     bounds = model.replicas
     if bounds.per_gpu and accounts:
-        vacant = [
-            each.card.uuid for each in accounts if each.card.uuid in cards and not each.replicas(model.name)
-        ]
+        own = [each for each in accounts if each.card.uuid in cards]
+        # A drained card has no replica, unless that leaves none at all, which is then a shortfall.
+        own = [each for each in own if not each.drained] or own[:1]
+        vacant = [each.card.uuid for each in own if not each.replicas(model.name)]
         return [
             (model, Replica(model.name, model.size, frozenset([card])), bounds.min > 0) for card in vacant
         ]

@@ -19,7 +19,7 @@ from ..devices.readings import CardReadings
 from ..errors import GpuWorkersError, NoRoomError
 from ..processes.heartbeat import HeartbeatFile
 from ..runtime import Runtime
-from ..scheduling.accounting import Account, no_room
+from ..scheduling.accounting import no_room
 from ..settings.schema import ModelSettings, Replicas
 from ..settings.units import format_size
 from ..slots.lease import Lease
@@ -133,7 +133,7 @@ class Supervisor:
         plan = self._plan(models, active)
         for shortfall in plan.shortfalls:
             name = shortfall.model.name
-            if shortfall.never or not (plan.count(name) or active[name]):
+            if shortfall.never or not (plan.count(name) or active[name] or shortfall.drained):
                 self._registry.leave_note(name, f"On {self._host}: {shortfall.reason}")
                 raise NoRoomError(shortfall.reason)
             self._log("up", f"Not every replica fits on this host: {shortfall.reason}")
@@ -144,13 +144,19 @@ class Supervisor:
             self._log("up", f"Running on the CPU: {self._inventory.why_cpu}.")
         for account in plan.accounts:
             names = ", ".join(claim.name for claim in account.claims) or "nothing yet"
-            self._log("up", f"{account.card.label} holds {names}; {format_size(max(0, account.free))} left.")
+            holds = f"holds {names}; {format_size(max(0, account.free))} left"
+            self._log("up", f"{account.card.label} {'is drained' if account.drained else holds}.")
         self._planned = max(1, len(plan.placements))
         for model in models:
             fixed = self._fleet.solo or model.replicas.per_gpu
             cards = [each.card for each in plan.placements if each.model is model]
             if fixed and model.replicas.elastic:  # Each card's worker starts even if it must start parked.
                 cards = [*self._inventory.select(model.gpus)] or cards
+            elif fixed:  # A drained card's worker waits, parked, until the card is back.
+                own = [each for each in plan.accounts if each.card.uuid in self._inventory.select(model.gpus)]
+                waiting = [each.card.uuid for each in own if each.drained]
+                missing = max(0, model.replicas.start - active[model.name] - len(cards))
+                cards += waiting if model.replicas.per_gpu else waiting[:1] * missing
             if cards or not fixed:
                 self._groups[model.name] = WorkerGroup(model, self._start_worker, self._log, fixed=fixed)
                 self._groups[model.name].launch(cards)
@@ -174,9 +180,7 @@ class Supervisor:
         )
 
     def _plan(self, models: Sequence[ModelSettings], active: Counter[str]) -> Plan:
-        cards = self._inventory.cards()
-        claims = self._ledger.claims(card.uuid for card in cards)
-        accounts = [Account(card, claims[card.uuid], self._runtime.settings.headroom) for card in cards]
+        accounts = self._ledger.accounts(self._inventory.cards(), self._runtime.settings.headroom)
         return make_plan(models, accounts, {m.name: self._inventory.select(m.gpus) for m in models}, active)
 
     def _give_up_on_failures(self) -> None:

@@ -73,6 +73,8 @@ class Account:
     card: Card
     claims: tuple[Claim, ...] = ()
     headroom: int = 0
+    drained: bool = False
+    """It is out of service. Its slots stand, and it grants no more."""
 
     @cached_property
     def others(self) -> int:
@@ -94,10 +96,15 @@ class Account:
     def free(self) -> int:
         return self.capacity - self.others - self.reserved
 
+    def admits(self, size: int) -> bool:
+        return not self.drained and self.free >= size
+
     def replicas(self, name: str) -> int:
         return sum(claim.name == name for claim in self.claims)
 
     def sums(self) -> str:
+        if self.drained:
+            return f"{self.card.label} is drained"
         taken = [(claim.name, claim.size) for claim in self.claims]
         taken += [("other programs", self.others), ("headroom", self.headroom)]
         parts = ", ".join(f"{name} {format_size(size)}" for name, size in taken if size)
@@ -122,9 +129,10 @@ def no_room(name: str, memory: int, overhead: int, accounts: Sequence[Account], 
         most = sorted(account.capacity for account in accounts)[-count] - overhead
         remedies = [*_lower_memory(most), "use a larger card" if count == 1 else "use larger cards"]
     else:
-        most = sorted(account.free for account in accounts)[-count] - overhead
-        short = [account for account in large_enough if account.free < size]
-        remedies = [*_lower_memory(most), *_make_room(name, size, short), "add a card"]
+        most = sorted(0 if account.drained else account.free for account in accounts)[-count] - overhead
+        short = [account for account in large_enough if account.free < size and not account.drained]
+        undo = [f"run `gpuworkers drain {each.card.index} --undo`" for each in large_enough if each.drained]
+        remedies = [*undo[:1], *_lower_memory(most), *_make_room(name, size, short), "add a card"]
     advice = ", or ".join(remedies)
     return f"{need}; {'; '.join(account.sums() for account in accounts)}. {advice[0].upper()}{advice[1:]}."
 

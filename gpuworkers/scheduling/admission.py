@@ -90,9 +90,10 @@ def evict(
 def _open_to(
     ticket: Ticket, accounts: Sequence[Account], line: Sequence[Ticket], residents: Mapping[str, Resident]
 ) -> list[Account]:
-    """The cards that no earlier ticket is waiting for."""
+    """The cards in service that no earlier ticket is waiting for."""
     earlier = [other for other in line if other.holder != ticket.holder and _place(other) < _place(ticket)]
     closed = {card for other in earlier for card in _awaited(other, ticket, accounts, residents)}
+    closed |= {account.card.uuid for account in accounts if account.drained}
     return [each for each in accounts if each.card.uuid in ticket.cards and each.card.uuid not in closed]
 
 
@@ -117,7 +118,9 @@ def _awaited(
         )
 
     seen = [account for account in accounts if account.card.uuid in earlier.cards]
-    cards = [account.card.uuid for account in seen if room_to_come(account) >= earlier.size]
+    cards = [
+        account.card.uuid for account in seen if not account.drained and room_to_come(account) >= earlier.size
+    ]
     unseen = len(earlier.cards) - len(seen) if among_jobs else 0
     return cards if len(cards) + unseen >= earlier.count else []
 

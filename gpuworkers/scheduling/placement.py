@@ -12,7 +12,7 @@ SEARCH_STEPS = 200_000
 
 def rank(accounts: Sequence[Account], name: str, size: int) -> list[Account]:
     """The cards that have room for one more slot, best first."""
-    fitting = [account for account in accounts if account.free >= size]
+    fitting = [account for account in accounts if account.admits(size)]
     return sorted(fitting, key=lambda account: (account.replicas(name), account.free, account.card.index))
 
 
@@ -37,7 +37,7 @@ class _Search:
 
     def __init__(self, accounts: Sequence[Account], replicas: Sequence[Replica]) -> None:
         self._replicas = replicas
-        self._free = {account.card.uuid: account.free for account in accounts}
+        self._free = {account.card.uuid: account.free for account in accounts if not account.drained}
         self._placed = Counter((claim.name, each.card.uuid) for each in accounts for claim in each.claims)
         self._users: Mapping[str, frozenset[int]] = {
             uuid: frozenset(i for i, replica in enumerate(replicas) if uuid in replica.cards)

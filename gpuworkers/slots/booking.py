@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -130,7 +130,7 @@ class Booking:
             if snapshot.in_grace and (request.cards or at_most is not None):
                 answer = Answer.NOT_YET
                 return waiting
-            accounts = self._accounts(snapshot.claims)
+            accounts = self._accounts(snapshot.claims, snapshot.drained)
             chosen = admit(ticket, accounts, snapshot.line, snapshot.residents)
             if chosen or not request.cards:
                 answer = Answer.GRANTED
@@ -240,6 +240,47 @@ class Booking:
             self._ledger.reserve(self._holder, self.request.model, list(self._claims), decide)
         return not refused
 
+    def resize(self, request: SlotRequest) -> str | None:
+        """Hold what `request` asks for, on the same cards. Returns the refusal if the slot cannot grow."""
+        refusal = None
+
+        def decide(snapshot: LedgerSnapshot) -> Entry:
+            nonlocal refusal
+            refusal, accounts = None, self._accounts(snapshot.claims)
+            for account in accounts:
+                if replace(account, claims=(*account.claims, claims[account.card.uuid])).free < 0 < growth:
+                    mine = replace(self._claims[account.card.uuid], size=0, name="")
+                    beside = replace(account, claims=(*account.claims, mine))
+                    refusal = no_room(request.name, request.memory, request.overhead, [beside])
+            return Entry() if refusal else Entry(claims=claims)
+
+        with self._lock:
+            growth = request.size - self.request.size
+            claims = {
+                card: replace(claim, size=max(request.size, claim.size if claim.booked else claim.held or 0))
+                for card, claim in self._claims.items()
+            }
+            if growth and claims:
+                self._ledger.reserve(self._holder, request.model, list(claims), decide)
+            if refusal is None:
+                self.request, self._claims = request, claims
+            return refusal
+
+    def swap(self, other: "Booking") -> None:
+        """Exchange slots with `other`, together with the processes that use them and their sizes."""
+        with self._lock, other._lock:
+            mine, theirs = self._adopted(other), other._adopted(self)
+            self._ledger.swap(
+                [(card, other._holder, claim) for card, claim in mine.items()]
+                + [(card, self._holder, claim) for card, claim in theirs.items()]
+            )
+            self._claims, other._claims = mine, theirs
+            self.request, other.request = self._sized_as(other), other._sized_as(self)
+            self.cards, other.cards = other.cards, self.cards
+            self.in_framework, other.in_framework = other.in_framework, self.in_framework
+            self._usage, other._usage = other._usage, self._usage
+            self._loaded, other._loaded = other._loaded, self._loaded
+
     def step_down(self, minimum: int) -> bool:
         assert self.request.model is not None
         return self._ledger.step_down(self._holder, self.request.model, minimum)
@@ -247,9 +288,17 @@ class Booking:
     def release(self) -> None:
         """Give up the slots, or the place in the line. Their processes must have exited."""
         with self._lock:
-            self._ledger.release(self._holder, self.request.model, self.request.cards)
+            self._ledger.release(self._holder, self.request.model, {*self.request.cards, *self._claims})
             self.granted, self.cards, self._claims = False, [], {}
             self._since = self.refusal = self._loaded = None
+
+    def _adopted(self, other: "Booking") -> dict[str, Claim]:
+        own: dict[str, Any] = {"holder": self._holder, "job": self.request.model is None}
+        return {card: replace(claim, **own) for card, claim in other._claims.items()}
+
+    def _sized_as(self, other: "Booking") -> SlotRequest:
+        theirs = other.request
+        return replace(self.request, memory=theirs.memory, overhead=theirs.overhead, enforce=theirs.enforce)
 
     def _ticket(self, cards: Sequence[str]) -> Ticket:
         request = self.request
@@ -273,18 +322,18 @@ class Booking:
             job=request.model is None,
         )
 
-    def _accounts(self, claims: dict[str, tuple[Claim, ...]]) -> list[Account]:
+    def _accounts(self, claims: dict[str, tuple[Claim, ...]], drained: Collection[str] = ()) -> list[Account]:
         """Without this holder's own claims, which a reply lost on the way may have left."""
-        headroom = self._settings.headroom
+        theirs = {card: tuple(c for c in each if c.holder != self._holder) for card, each in claims.items()}
         return [
-            Account(card, tuple(each for each in claims[card.uuid] if each.holder != self._holder), headroom)
+            Account(card, theirs[card.uuid], self._settings.headroom, card.uuid in drained)
             for card in self._inventory.cards(list(claims))
         ]
 
     def _explain(self, accounts: Sequence[Account]) -> None:
         request = self.request
         self._neighbours = [claim.holder for account in accounts for claim in account.claims]
-        if sum(account.free >= request.size for account in accounts) >= request.count:
+        if sum(account.admits(request.size) for account in accounts) >= request.count:
             self.refusal = f"{request.name} is behind others in the line for a card. See `gpuworkers status`."
         else:
             self.refusal = no_room(request.name, request.memory, request.overhead, accounts, request.count)

@@ -1,0 +1,32 @@
+"""`gpuworkers reload`"""
+
+import signal
+import sys
+
+import click
+
+from ..broker.connection import explained
+from ..fleet.rollout import Reload
+from .invocation import Invocation
+
+
+@click.command("reload")
+@click.argument("model")
+@click.pass_obj
+def command(invocation: Invocation, model: str) -> None:
+    """Read the config and the code again, and replace the model's replicas one at a time."""
+    runtime = invocation.runtime
+    runtime.all_models()
+    runtime.model(model)
+    broker = runtime.connect()
+    reload = Reload(broker, model, click.echo)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with explained(broker.address):
+            reload.run()
+    except KeyboardInterrupt:
+        names = ", ".join(worker.name for worker in reload.switched)
+        left = f"Only {names} may have switched. Run it again to finish." if names else "Nothing has changed."
+        click.echo(f"\nInterrupted. {left}", err=True)
+        sys.exit(130)
+    click.echo(f"{model} is reloaded.")

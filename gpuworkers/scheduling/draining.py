@@ -1,0 +1,50 @@
+"""Which models a drain would leave with nowhere to run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from .accounting import Account
+from .placement import Replica, arrange
+
+
+@dataclass(frozen=True, kw_only=True)
+class Worker:
+    model: str
+    size: int
+    card: str | None
+    """The UUID of the card that it holds a slot on."""
+    allowed: frozenset[str]
+    """None at all means the CPU."""
+    parkable: bool = False
+
+
+def stranded(workers: Sequence[Worker], accounts: Sequence[Account], leaving: frozenset[str]) -> list[str]:
+    """The models that use the cards in `leaving`, and would have neither a replica nor room for one.
+
+    A model that may be parked gives way to one that needs its room, so its slots count as free.
+    """
+    closed = leaving | {account.card.uuid for account in accounts if account.drained}
+    served = {each.model for each in workers if not each.allowed or (each.card and each.card not in closed)}
+    affected = sorted({each.model for each in workers if each.allowed & leaving} - served)
+    yielding = {each.model for each in workers if each.parkable}
+    rest = [
+        replace(
+            account,
+            card=replace(account.card, used=account.others),
+            claims=tuple(replace(c, held=0) for c in account.claims if c.job or c.name not in yielding),
+        )
+        for account in accounts
+        if account.card.uuid not in closed
+    ]
+    replicas = [
+        Replica(
+            name,
+            max(each.size for each in workers if each.model == name),
+            frozenset(card for each in workers if each.model == name for card in each.allowed),
+        )
+        for name in affected
+    ]
+    staying = [replica for replica in replicas if replica.name not in yielding]
+    cards = dict(zip(staying, arrange(rest, staying), strict=True))
+    cards |= {replica: arrange(rest, [replica])[0] for replica in replicas if replica.name in yielding}
+    return [replica.name for replica in replicas if cards[replica] is None]
