@@ -77,7 +77,9 @@ class Supervisor:
             with explained(self._broker.address):
                 self._turn()
             if (port := self._fleet.flower_port) is not None:
-                self._flower = self._celery("flower", ["flower", "--address=127.0.0.1", f"--port={port}"])
+                self._flower = self._celery(
+                    "flower", ["flower", "--address=127.0.0.1", f"--port={port}", "--make-password"]
+                )
                 self._log("up", f"Flower is at http://127.0.0.1:{port}")
             while not self.stop.wait(TICK_SECONDS):
                 with suppress(*REDIS_ERRORS):  # The workers wait for Redis, and so does their supervisor.

@@ -6,12 +6,14 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from ..broker.connection import REDIS_ERRORS
 from ..broker.inbox import Inbox
 from ..broker.outage import current_outage
 from ..broker.records import Holder
 from ..broker.registry import Registry
+from ..broker.totals import Tally
 from ..devices.readings import CardReadings
 from ..errors import GpuWorkersError
 from ..processes.background import Background
@@ -57,6 +59,7 @@ class Registration:
         self._snapshot = snapshot
         self._on_renewal = on_renewal
         self._registry = Registry(runtime.connect())
+        self._tally = Tally(runtime.connect(), options.model.name, inbox.holder)
         self._readings = CardReadings(keeper.inventory.cards)
         self._heartbeat = HeartbeatFile()
         self._sweeper = Background("sweep", lambda error: logger.error("A sweep failed.", exc_info=error))
@@ -74,6 +77,7 @@ class Registration:
             with suppress(*REDIS_ERRORS):
                 note = f"Its last worker, on {socket.gethostname()}, stopped: {error}"
                 self._registry.leave_note(self._options.model.name, note)
+        self._tally.update(self._snapshot().figures)
         self.lease.end(lost=crashed)
         self._heartbeat.stop()
 
@@ -111,7 +115,7 @@ class Registration:
             loaded_for=snapshot.loaded_for,
             load_seconds=snapshot.load_seconds,
             min_replicas=model.replicas.min if self._options.parkable else None,
-            figures=snapshot.figures,
+            figures=replace(snapshot.figures, buckets={}),
             fault=snapshot.fault or (outage and outage_fault(outage)),
             side_queues=()
             if snapshot.model is ModelState.STOPPED
@@ -128,6 +132,7 @@ class Registration:
     def _after_renewal(self, renewal: Renewal) -> None:
         self._on_renewal(renewal)
         self._reap_neighbours()
+        self._tally.update(self._snapshot().figures)
         fault = renewal.record.fault
         if fault != self._logged_fault:
             self._logged_fault = fault
