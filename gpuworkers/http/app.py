@@ -1,0 +1,79 @@
+"""Puts the routes together."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.responses import Response
+from starlette.routing import Route
+
+from ..errors import ConfigError
+from ..pool import GpuPool
+from ..runtime import runtime_of
+from ..settings.schema import check_table, whole_number
+from ..settings.units import parse_size
+from .calls import CallRoutes
+from .guard import TOKEN_VARIABLE, TokenGuard, loopback_guard
+from .json_values import json_response
+from .limits import BODY_BYTES, OPEN_STREAMS, Limits
+from .request import Endpoint
+from .served import Catalog
+
+
+def create_app(
+    gpu: GpuPool,
+    *,
+    tasks: Iterable[str] | None = None,
+    token: str | None = None,
+    guarded: bool = True,
+    max_body: str | None = None,
+    max_streams: int = OPEN_STREAMS,
+) -> Starlette:
+    """An ASGI app that serves the pool's GPU tasks, or only the tasks that are named.
+
+    Callers need `token`, which defaults to GPUWORKERS_HTTP_TOKEN. With none, it serves only programs on
+    this machine. `guarded=False` drops both checks, for an app that decides for itself who may call.
+    """
+    if not isinstance(gpu, GpuPool):
+        raise ConfigError(f"create_app takes the GpuPool, not a {type(gpu).__name__}.")
+    return build_app(
+        gpu.app, tasks=tasks, token=token, guarded=guarded, max_body=max_body, max_streams=max_streams
+    )
+
+
+def build_app(
+    celery: Any,
+    *,
+    tasks: Iterable[str] | None,
+    token: str | None,
+    guarded: bool,
+    max_body: str | None,
+    max_streams: int,
+) -> Starlette:
+    if token is not None and not guarded:
+        raise ConfigError("With guarded=False the token would never be checked. Leave one of the two out.")
+    token = os.environ.get(TOKEN_VARIABLE) if token is None else token
+    guard = None if not guarded else loopback_guard if token is None else TokenGuard(token)
+    given = {"max_body": max_body or f"{BODY_BYTES}B", "max_streams": max_streams}
+    limits = Limits(**check_table(given, {"max_body": parse_size, "max_streams": whole_number(1)}, ""))
+    runtime = runtime_of(celery)
+    catalog = Catalog(runtime, [tasks] if isinstance(tasks, str) else tasks)
+    calls = CallRoutes(celery, catalog)
+
+    def route(method: str, path: str, handle: Any, *, is_open: bool = False) -> Route:
+        return Route(path, Endpoint(handle, None if is_open else guard, limits), methods=[method])
+
+    routes = [  # They are tried in turn, so the busiest come first.
+        route("POST", "/tasks/{name:path}", calls.call),
+        route("GET", "/results/{id}", calls.result),
+        route("DELETE", "/results/{id}", calls.revoke),
+    ]
+    app = Starlette(routes=routes, exception_handlers={404: _no_route, 405: _no_route})
+    app.router.redirect_slashes = False
+    return app
+
+
+async def _no_route(request: Any, error: Any) -> Response:
+    message = f"There is no such route for {request.method}. /docs lists the routes."
+    return json_response({"error": message}, error.status_code, error.headers)

@@ -1,0 +1,88 @@
+"""A request's arguments, from its JSON, its form or its bare body, and from its query string."""
+
+from inspect import Parameter
+from typing import Any
+
+from .errors import HttpError, wrong_argument
+from .forms import Fields, parse_multipart, parse_query
+from .json_values import count_values, loads
+from .limits import BYTES_A_VALUE
+from .request import Request, parsed
+from .schemas import Array, List, Schema, Tuple, Untyped, find
+from .served import Call, ServedTask
+
+_URLENCODED = b"application/x-www-form-urlencoded"
+
+
+async def read_call(request: Request, served: ServedTask) -> Call:
+    body = await request.body()
+    content_type = request.headers.get(b"content-type", b"")
+    media = content_type.partition(b";")[0].strip().lower()
+    fields = parse_query(query) if (query := request.scope["query_string"]) else []
+    # `curl -d '{...}'` calls its JSON a form.
+    if media.endswith((b"/json", b"+json")) or (media in (_URLENCODED, b"") and body.startswith(b"{")):
+        document = body
+    else:
+        document = b""
+        if media == b"multipart/form-data":
+            fields += await parsed(len(body), parse_multipart, body, content_type)
+        elif media == _URLENCODED:
+            fields += await parsed(len(body), parse_query, body)
+        elif body and served.parameters:
+            fields.append((next(iter(served.parameters)), body))
+        elif body:
+            raise HttpError(422, f"{served.name} takes no arguments, so send no body.")
+    texts = b",".join([value.encode() for _, value in fields if isinstance(value, str)])
+    request.share.take(BYTES_A_VALUE * await parsed(len(body), count_values, texts + document))
+    return await parsed(len(body), _bind, served, document, fields)
+
+
+def _bind(served: ServedTask, document: bytes, fields: Fields) -> Call:
+    given = loads(document) if document else {}
+    if not isinstance(given, dict):
+        example = ", ".join(f'"{name}": ...' for name in served.required)
+        raise HttpError(422, f"Send the arguments by name, in an object: {{{example}}}.")
+    by_name: dict[str, list[str | bytes]] = {}
+    for name, value in fields:
+        by_name.setdefault(name, []).append(value)
+    for name, values in by_name.items():
+        schema = served.schema(name)
+        if name in given or (len(values) > 1 and not find(schema, List, Untyped)):
+            raise wrong_argument(name, "it is given more than once.")
+        default = served.parameters[name].default if name in served.parameters else Parameter.empty
+        given[name] = _from_fields(values, schema, default)
+    return served.bind(given)
+
+
+def _from_fields(values: list[str | bytes], schema: Schema, default: Any) -> Any:
+    """A list is given as one field of JSON, or as a field for each member."""
+    listed = find(schema, List)
+    if len(values) > 1:
+        return [_from_field(value, listed.item if listed else schema) for value in values]
+    (value,) = values
+    if isinstance(value, str) and value.startswith("[") and find(schema, List, Tuple, Array):
+        value = _json_or_text(value)
+        if isinstance(value, list):
+            return value
+    if listed and not schema.takes_text:
+        return [_from_field(value, listed.item)]
+    # With no annotation, the default says whether "3" is text.
+    if (
+        isinstance(schema, Untyped)
+        and isinstance(value, str)
+        and isinstance(default, int | float | list | dict)
+    ):
+        return _json_or_text(value)
+    return _from_field(value, schema)
+
+
+def _from_field(value: str | bytes, schema: Schema) -> Any:
+    return value if schema.takes_text or isinstance(value, bytes) else _json_or_text(value)
+
+
+def _json_or_text(text: str) -> Any:
+    """Text that is not JSON is left for the schema to refuse, which says what it expects."""
+    try:
+        return loads(text.encode())
+    except HttpError:
+        return text

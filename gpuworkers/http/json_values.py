@@ -1,0 +1,64 @@
+"""JSON in and out. What comes in is only ever plain data: no key of it has a meaning here."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+from starlette.responses import Response
+
+from ..settings.units import KiB
+from .errors import HttpError
+from .limits import JSON_DEPTH, JSON_VALUES
+
+_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+_NOT_SEPARATORS = bytes(set(range(256)) - set(b",[{"))
+_FLAT_BYTES = 256 * KiB
+
+
+def count_values(text: bytes) -> int:
+    """An upper bound on how many values parsing would make, found without making them."""
+    if len(text) < _FLAT_BYTES and b"[" not in text and text.find(b"{", 1) < 0:
+        return 0
+    count = len(text.translate(None, _NOT_SEPARATORS))
+    if count > JSON_VALUES:  # Some may be inside strings.
+        count = len(_STRING.sub(b"", text, count=2 * JSON_VALUES).translate(None, _NOT_SEPARATORS))
+    if count > JSON_VALUES:
+        raise HttpError(
+            413, f"The JSON has over {JSON_VALUES:,} values. Send large data as a file, or a binary tensor."
+        )
+    return count
+
+
+def loads(text: bytes) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except RecursionError:
+        raise HttpError(422, f"The JSON is nested over {JSON_DEPTH} deep. Flatten it.") from None
+    except (msgspec.MsgspecError, ValueError) as error:
+        raise HttpError(400, f"The body is not valid JSON ({error}).") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+_encode = msgspec.json.Encoder(enc_hook=_plain).encode
+
+
+def dumps(value: Any) -> bytes:
+    """Bytes become base64, arrays nested lists, and NaN and the infinities null."""
+    try:
+        return _encode(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise HttpError(500, f"The task's result has no form in JSON: {error}.") from None
+
+
+def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(dumps(value), status, headers, "application/json")

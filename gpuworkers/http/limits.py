@@ -1,0 +1,73 @@
+"""How much one request, and all requests together, may take of the server."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..settings.units import KiB, MiB, format_size
+from .errors import HttpError, busy
+
+BODY_BYTES = 32 * MiB
+BODY_SECONDS = 60.0
+HEAD_BYTES = 64 * KiB
+JSON_DEPTH = 32
+JSON_VALUES = 1_000_000
+FORM_PARTS = 256
+BATCH_ITEMS = 1024
+OPEN_STREAMS = 1024
+
+HELD_BYTES = 256 * MiB
+"""For all open requests together, or four of the largest bodies if that is more."""
+BYTES_A_CALL = 32 * KiB
+BYTES_A_VALUE = 64
+"""What a value takes once parsed, however short its JSON."""
+
+
+class Limits:
+    """Counts what the open requests hold. Only the event loop's thread uses it."""
+
+    def __init__(self, max_body: int, max_streams: int) -> None:
+        self.max_body = max_body
+        self.max_streams = max_streams
+        self.max_held = max(HELD_BYTES, 4 * max_body)
+        self.held = 0
+        self._streams = 0
+
+    def check_body(self, size: int) -> None:
+        if size > self.max_body:
+            raise HttpError(
+                413, f"The body is over the limit of {format_size(self.max_body)}. Send less at a time."
+            )
+
+    @contextmanager
+    def open_stream(self) -> Iterator[None]:
+        if self._streams >= self.max_streams:
+            raise busy(f"The server has its limit of {self.max_streams} open streams. Try again shortly.")
+        self._streams += 1
+        try:
+            yield
+        finally:
+            self._streams -= 1
+
+
+class Share:
+    """One request's part of `Limits.held`."""
+
+    __slots__ = ("_size", "limits")
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self._size = 0
+
+    def take(self, size: int) -> None:
+        limits = self.limits
+        if limits.held + size > limits.max_held:
+            raise busy(
+                f"The server holds its limit of {format_size(limits.max_held)} in open requests. "
+                "Try again shortly."
+            )
+        limits.held += size
+        self._size += size
+
+    def release(self) -> None:
+        self.limits.held -= self._size
+        self._size = 0

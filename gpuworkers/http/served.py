@@ -1,0 +1,189 @@
+"""The tasks that callers may reach: how each takes its arguments, and how it is sent."""
+
+import asyncio
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from inspect import Parameter
+from typing import Any, NamedTuple
+
+from ..declarations import TaskSpec
+from ..errors import ConfigError, DeadlineError, PayloadError, suggest
+from ..runtime import Runtime
+from ..values.envelope import MARK
+from .annotations import item_of, schema_of
+from .errors import HttpError, as_http_error, wrong_argument
+from .paths import media_roots
+from .schemas import List, Mismatch, Schema
+
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_RESERVED_KEYWORDS = (MARK, "__type__", "self")
+
+
+class Call(NamedTuple):
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+
+class ServedTask:
+    """A GPU task, or an ordinary one that was asked for by name. It never changes once it is made."""
+
+    def __init__(self, runtime: Runtime, name: str) -> None:
+        self.name = name
+        self.task = runtime.app.tasks[name]
+        self.spec = spec = runtime.tasks.get(name)
+        self.streams = spec is not None and spec.streams
+        self.is_batched = spec is not None and spec.batch is not None
+        function = spec.function if spec else self.task.run
+        self.description = inspect.getdoc(function) or ""
+        signature = spec.signature if spec else inspect.signature(function)
+        roots = media_roots(spec.model, runtime.model(spec.model).options) if spec else ()
+
+        every = signature.parameters.values()
+        self.parameters = {p.name: p for p in every if p.kind in (*_POSITIONAL, p.KEYWORD_ONLY)}
+        self.positional = [p.name for p in every if p.kind in _POSITIONAL]
+        self.required = [p.name for p in self.parameters.values() if p.default is p.empty]
+        annotations = {p.name: (p.annotation, function) for p in self.parameters.values()}
+        if spec is not None:
+            annotations |= _as_callers_see_them(spec)
+        self.schemas = {name: schema_of(*each, roots) for name, each in annotations.items()}
+        self.other_keywords = next(
+            (schema_of(p.annotation, function, roots) for p in every if p.kind is p.VAR_KEYWORD), None
+        )
+
+        returned = signature.return_annotation
+        for _ in range(self.streams + self.is_batched):
+            returned = item_of(returned, function)
+        self.part: Schema = schema_of(returned, function, roots)
+        self.result: Schema = List(self.part) if self.streams else self.part
+
+    def schema(self, name: str) -> Schema:
+        schema = self.schemas.get(name, self.other_keywords)
+        if schema is None or (name in _RESERVED_KEYWORDS and name not in self.schemas):
+            raise wrong_argument(
+                name, f"{self.name} has no such parameter. {suggest(name[:99], self.schemas)}"
+            )
+        return schema
+
+    def bind(self, given: Mapping[str, Any]) -> Call:
+        """Check and convert a caller's arguments."""
+        kwargs = {}
+        for name, value in given.items():
+            try:
+                kwargs[name] = self.schema(name).convert(value)
+            except Mismatch as mismatch:
+                raise wrong_argument(name, str(mismatch), mismatch.place) from None
+        for name in self.required:
+            if name not in kwargs:
+                raise wrong_argument(name, f"it is missing. Give {self.schemas[name].expected}.")
+        args = []
+        for name in self.positional:
+            if name in kwargs:
+                args.append(kwargs.pop(name))
+            elif self.parameters[name].kind is Parameter.POSITIONAL_ONLY:
+                args.append(self.parameters[name].default)
+            else:
+                break
+        return Call(args, kwargs)
+
+    def deadline(self, asked: float | None) -> float | None:
+        """A caller may shorten the task's own deadline, and not lengthen it."""
+        own = self.spec.deadline if self.spec else None
+        return min(asked, own) if asked and own else asked or own
+
+    async def answer(self, call: Call, deadline: float | None) -> Any:
+        """The task's value. Cancelling this cancels the call."""
+        try:
+            if self.spec is None:
+                return await self._answer_ordinary(call, deadline)
+            return await self.task.acall(*call.args, **call.kwargs)
+        except Exception as error:
+            raise self.explain(call, error) from None
+
+    def send(self, call: Call, deadline: float | None, task_id: str | None = None) -> Any:
+        """Send it as a Celery task. It blocks."""
+        limit = {} if deadline is None else {"deadline" if self.spec else "expires": deadline}
+        return self.task.apply_async(call.args, call.kwargs, task_id=task_id, ignore_result=False, **limit)
+
+    def explain(self, call: Call, error: Exception) -> HttpError:
+        """An error from `cost` is the caller's doing. Looking only now spares good calls a second `cost`."""
+        told = as_http_error(error)
+        if told.status == 500 and self.spec is not None and self.spec.cost is not None:
+            first = self.positional[0]
+            try:
+                self.spec.cost_of(self.spec.row(*call))
+            except PayloadError as refusal:
+                return HttpError(413, str(refusal), argument=first, kind="PayloadError")
+            except Exception as refusal:
+                return wrong_argument(first, f"its cost cannot be found ({as_http_error(refusal)}).")
+        return told
+
+    async def _answer_ordinary(self, call: Call, deadline: float | None) -> Any:
+        result = await asyncio.to_thread(self.send, call, deadline)
+        limit = asyncio.timeout(deadline)
+        try:
+            async with limit:
+                return await result.aget()
+        except asyncio.CancelledError:
+            self.revoke_soon(result.id)
+            raise
+        except TimeoutError:
+            if limit.expired():
+                raise DeadlineError(f"{self.name} gave no answer within {deadline:g} s.") from None
+            raise
+
+    def revoke_soon(self, task_id: str) -> None:
+        def revoke() -> None:
+            with suppress(Exception):  # Nobody is left to tell.
+                self.task.app.control.revoke(task_id)
+
+        asyncio.get_running_loop().run_in_executor(None, revoke)
+
+
+def _as_callers_see_them(spec: TaskSpec) -> dict[str, tuple[Any, Callable[..., Any]]]:
+    """A caller gives one item of each list of a batch, and gives `prepare` its input."""
+    parameters, seen = spec.signature.parameters, {}
+    if spec.batch is not None:
+        for name in {*spec.positional, spec.fair_by} - {None}:
+            assert name is not None
+            seen[name] = (item_of(parameters[name].annotation, spec.function), spec.function)
+    if spec.prepare is not None:
+        seen |= dict.fromkeys(spec.positional, (Any, spec.prepare))
+        with suppress(ValueError):  # Some built-ins have no signature.
+            taken = [p for p in inspect.signature(spec.prepare).parameters.values() if p.kind in _POSITIONAL]
+            seen |= {n: (p.annotation, spec.prepare) for n, p in zip(spec.positional, taken, strict=False)}
+    return seen
+
+
+class Catalog:
+    """The served tasks by name. The last part of a dotted name will do, if no other task shares it."""
+
+    def __init__(self, runtime: Runtime, names: Iterable[str] | None) -> None:
+        runtime.all_models()
+        if names is None:
+            chosen = list(runtime.tasks)
+        else:
+            known = _by_name(name for name in runtime.app.tasks if not name.startswith("celery."))
+            for name in (names := list(names)):
+                if name not in known:
+                    raise ConfigError(f"The app has no task {name!r}. {suggest(name, known)}")
+            chosen = [known[name] for name in names]
+        if not chosen:
+            raise ConfigError("There is nothing to serve. Declare a task with @gpu.task, or name one.")
+        self._tasks = {name: ServedTask(runtime, name) for name in chosen}
+        self._named = {alias: self._tasks[name] for alias, name in _by_name(self._tasks).items()}
+
+    def __iter__(self) -> Iterator[ServedTask]:
+        return iter(self._tasks.values())
+
+    def __getitem__(self, name: str) -> ServedTask:
+        if name not in self._named:
+            raise HttpError(404, f"There is no task {name!r:.200}. {suggest(name[:99], self._named)}")
+        return self._named[name]
+
+
+def _by_name(names: Iterable[str]) -> dict[str, str]:
+    short = {name: name.rpartition(".")[2] for name in names}
+    uses = Counter(short.values())
+    return {alias: name for name, alias in short.items() if uses[alias] == 1} | {n: n for n in short}
