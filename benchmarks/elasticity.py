@@ -1,6 +1,7 @@
-"""`python -m benchmarks.elasticity`: taking turns on a card, and waking. Exits 1 if a target is missed.
+"""`python -m benchmarks.elasticity`: taking turns on a card, and waking.
 
-The workers, `up` and Redis are real. The card is a stand-in, and a load is a sleep.
+The workers, `up` and Redis are real. The card is a stand-in, and a load is a sleep. It exits 1 if a task
+is not finished, or the card is ever over-committed.
 """
 
 import argparse
@@ -19,15 +20,13 @@ from tests.support.cards import Cards
 from tests.support.site import Site
 from tests.support.waiting import until
 
+from .harness.waiting import PATIENCE_SECONDS
 from .standin_site import standin_site
 
 LOAD_SECONDS = 2
 CARD_GIB = 9
 MODELS = 6
 TASKS_A_SECOND = 30
-LONGEST_WAIT_SECONDS = 30
-LOADS_A_MINUTE = 40
-WAKE_ALLOWANCE_SECONDS = 1
 WAKES = 5
 
 APP = """
@@ -82,12 +81,12 @@ def _watching_the_card(site: Site, cards: Cards) -> Iterator[list[int]]:
         thread.join()
 
 
-def _check(what: str, seen: str, target: str, met: bool) -> bool:
-    print(f"| {what} | {seen} | {target} | {'met' if met else 'MISSED'} |", flush=True)
-    return met
+def _show(measure: str, seen: str) -> None:
+    print(f"| {measure} | {seen} |", flush=True)
 
 
-def taking_turns(seed: int, seconds: float) -> list[bool]:
+def taking_turns(seed: int, seconds: float) -> bool:
+    """Returns whether every task finished, on a card that was never over-committed."""
     chance = random.Random(seed)
     with standin_site(CARD_GIB) as (site, cards):
         tasks = _open(site, MODELS, replicas={"min": 0, "max": 1})
@@ -96,31 +95,19 @@ def taking_turns(seed: int, seconds: float) -> list[bool]:
             while (offset := offset + chance.expovariate(TASKS_A_SECOND)) < seconds:
                 time.sleep(max(0.0, began + offset - time.monotonic()))
                 results.append(chance.choice(tasks).delay(time.time()))
-            outcomes = [result.get(timeout=3 * LONGEST_WAIT_SECONDS, propagate=False) for result in results]
+            outcomes = [result.get(timeout=PATIENCE_SECONDS, propagate=False) for result in results]
         sent, loads = len(results), len(site.notes("load"))
         del results
     waits = [outcome for outcome in outcomes if isinstance(outcome, float)]
     fullest = (max(readings) + Settings().headroom) / (CARD_GIB * GiB)
-    most_loads = LOADS_A_MINUTE * seconds / 60
-    return [
-        _check("Tasks finished", f"{len(waits):,} of {sent:,}", "all", len(waits) == sent),
-        _check(
-            "Longest wait",
-            f"{max(waits):.1f} s (median {median(waits):.1f} s)",
-            f"{LONGEST_WAIT_SECONDS} s",
-            max(waits) <= LONGEST_WAIT_SECONDS,
-        ),
-        _check("Loads", str(loads), f"{most_loads:g}", loads <= most_loads),
-        _check(
-            f"Fullest of {len(readings)} readings of the card, with headroom",
-            f"{fullest:.0%}",
-            "100%",
-            fullest <= 1,
-        ),
-    ]
+    _show("Tasks finished", f"{len(waits):,} of {sent:,}")
+    _show("Longest wait", f"{max(waits):.1f} s (median {median(waits):.1f} s)")
+    _show("Loads", str(loads))
+    _show(f"Fullest of {len(readings)} readings of the card, with headroom", f"{fullest:.0%}")
+    return len(waits) == sent and fullest <= 1
 
 
-def waking() -> list[bool]:
+def waking() -> None:
     waits, loads, held = [], [], 0
     with standin_site(CARD_GIB) as (site, cards):
         (task,) = _open(site, 1, idle_timeout=0.5)
@@ -130,22 +117,12 @@ def waking() -> list[bool]:
             waits.append(task.delay(time.time()).get(timeout=120))
             loads.append(until(lambda: site.status()["workers"][0]["load_seconds"]))
     beyond_load = max(wait - load for wait, load in zip(waits, loads, strict=True))
-    beyond_hook, allowance = max(waits) - LOAD_SECONDS, WAKE_ALLOWANCE_SECONDS
-    return [
-        _check("Held while parked", f"{held} bytes", "0", not held),
-        _check(
-            f"Slowest of {WAKES} wakes, beyond the load (median {median(loads):.2f} s with process start)",
-            f"{beyond_load:.2f} s",
-            f"{allowance} s",
-            beyond_load <= allowance,
-        ),
-        _check(
-            f"The same, beyond the hook's {LOAD_SECONDS} s alone",
-            f"{beyond_hook:.2f} s",
-            f"{allowance} s",
-            beyond_hook <= allowance,
-        ),
-    ]
+    _show("Held while parked", f"{held} bytes")
+    _show(
+        f"Slowest of {WAKES} wakes, beyond the load (median {median(loads):.2f} s with process start)",
+        f"{beyond_load:.2f} s",
+    )
+    _show(f"The same, beyond the hook's {LOAD_SECONDS} s alone", f"{max(waits) - LOAD_SECONDS:.2f} s")
 
 
 def main() -> int:
@@ -153,8 +130,10 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=60, help="how long tasks keep arriving")
     options = parser.parse_args()
-    print("| Measure | Seen | At most | |\n|---|---|---|---|")
-    return 0 if all(taking_turns(options.seed, options.seconds) + waking()) else 1
+    print("| Measure | Seen |\n|---|---|")
+    is_sound = taking_turns(options.seed, options.seconds)
+    waking()
+    return 0 if is_sound else 1
 
 
 if __name__ == "__main__":

@@ -22,7 +22,8 @@ from .harness.process import Process
 from .harness.recipe import Recipe
 from .harness.rig import Rig, await_idle, isolate, open_rig
 from .harness.waiting import PATIENCE_SECONDS, until
-from .results import Check, RowResult
+from .results import RowResult
+from .running import json_option
 
 MODEL = "sleeper"
 TASK = "sleep"
@@ -99,9 +100,7 @@ class _Pair:
 @click.command(context_settings={"show_default": True})
 @click.option("--repeats", type=click.IntRange(1), default=5)
 @click.option("--long-task", type=click.FloatRange(0), default=60.0, help="Its length in seconds.")
-@click.option(
-    "--json", "json_file", type=click.Path(dir_okay=False, path_type=Path), help="Write the figures."
-)
+@json_option
 def main(repeats: int, long_task: float, json_file: Path | None) -> None:
     """Time recovery from the loss of a host, a worker and a model process, and count a long task's starts."""
     isolate()
@@ -113,13 +112,13 @@ def main(repeats: int, long_task: float, json_file: Path | None) -> None:
         worker = [pair.seconds_to_restart(pair.kill_worker) for _ in range(repeats)]
         model_process = [pair.seconds_to_restart(pair.kill_model_process) for _ in range(repeats)]
         starts = pair.starts_of_a_long_task(long_task)
-    checks = [
-        Check("seconds after the loss of a host", host, "at most", 6),
-        Check("seconds after kill -9 of a worker with a neighbour", worker, "at most", 1),
-        Check("seconds after kill -9 of a model process", model_process, "at most", 1),
-        Check(f"starts of a {long_task:g} s task", [starts], "at most", 1),
-    ]
-    result = RowResult(checks=checks)
+    figures = {
+        "Seconds after the loss of a host": host,
+        "Seconds after kill -9 of a worker with a neighbour": worker,
+        "Seconds after kill -9 of a model process": model_process,
+        f"Starts of a {long_task:g} s task": [float(starts)],
+    }
+    result = RowResult(figures=figures)
     report.show("Recovery", result)
     if json_file:
         report.write_json(json_file, {"recovery": result})

@@ -1,22 +1,18 @@
-"""Results as text and as JSON."""
+"""Results as Markdown and as JSON."""
 
 import json
 import os
 import platform
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-
 from .results import RowResult
 
 _PACKAGES = ("gpuworkers", "celery", "mosec", "litserve", "torch", "torchvision")
-_COLOURS = {"met": "green", "missed": "red", "skipped": "yellow"}
 
 
 def figure(value: float) -> str:
@@ -24,27 +20,22 @@ def figure(value: float) -> str:
 
 
 def spread(values: Sequence[float]) -> str:
-    """The median, then the lowest and the highest."""
-    if len(values) < 2:
-        return "".join(map(figure, values))
-    return f"{figure(statistics.median(values))} ({figure(min(values))} to {figure(max(values))})"
+    """The median, then the lowest and the highest if they differ."""
+    middle, lowest, highest = map(figure, (statistics.median(values), min(values), max(values)))
+    return middle if lowest == highest else f"{middle} ({lowest} to {highest})"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    first, *others = (f"| {' | '.join(cells)} |" for cells in (header, *rows))
+    return "\n".join([first, "|---" * len(header) + "|", *others])
 
 
 def show(title: str, result: RowResult) -> None:
-    console = Console(highlight=False, width=120)
-    console.print(f"\n{title}", style="bold", markup=False)
-    table = Table.grid(padding=(0, 3))
-    for name, values in result.series.items():
-        table.add_row(f"  {name}", spread(values), result.unit)
-    for check in result.checks:
-        verdict = f"{check.verdict}: {check.relation} {check.target:g}" if check.relation else ""
-        table.add_row(f"  {check.label}", spread(check.values), verdict, style=_COLOURS.get(check.verdict))
-    if table.row_count:
-        console.print(table)
-    for note in result.notes:
-        console.print(f"  {note}", style="dim", markup=False)
-    if result.error:
-        console.print(f"  Failed: {result.error}", style="red", markup=False)
+    labelled = {f"{name}, {result.unit}": values for name, values in result.series.items()} | result.figures
+    lines = [[label, spread(values)] for label, values in labelled.items()]
+    body = result.table or (table(["Measure", "Figure"], lines) if lines else None)
+    failure = result.error and f"Failed: {result.error}"
+    print("", "\n\n".join(filter(None, [title, body, " ".join(result.notes), failure])), sep="\n", flush=True)
 
 
 def write_json(path: Path, results: Mapping[str, RowResult], **conditions: Any) -> None:
@@ -57,9 +48,7 @@ def write_json(path: Path, results: Mapping[str, RowResult], **conditions: Any) 
             "python": platform.python_version(),
         },
         "versions": {name: installed.get(name) for name in _PACKAGES},
-        "rows": {
-            name: asdict(result) | {"checks": [asdict(c) | {"verdict": c.verdict} for c in result.checks]}
-            for name, result in results.items()
-        },
+        "rows": {name: asdict(result) for name, result in results.items()},
     }
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(document, indent=2) + "\n")

@@ -9,6 +9,7 @@ import psutil
 
 from gpuworkers.processes.tether import Tether
 
+from .cpu import cpu_seconds
 from .waiting import BenchmarkError
 
 _LOG_TAIL_CHARACTERS = 1500
@@ -38,6 +39,10 @@ class Process:
             tail = self._log.read_text(errors="replace")[-_LOG_TAIL_CHARACTERS:]
             raise BenchmarkError(f"{self._log.stem} exited with status {self._popen.returncode}:\n{tail}")
 
+    def await_success(self) -> None:
+        if self._popen.wait():
+            self.require_alive()
+
     def family(self) -> list[psutil.Process]:
         """The process and all its descendants."""
         with suppress(psutil.NoSuchProcess):
@@ -46,6 +51,9 @@ class Process:
                 return [head, *head.children(recursive=True)]
         return []
 
+    def pids(self) -> list[int]:
+        return [member.pid for member in self.family()]
+
     def signal_family(self, number: int) -> None:
         for member in self.family():
             with suppress(psutil.NoSuchProcess):
@@ -53,7 +61,7 @@ class Process:
 
     def cpu_seconds(self) -> float:
         """User and system time of the whole family."""
-        return sum(sum(member.cpu_times()[:2]) for member in self.family())
+        return cpu_seconds(self.pids())
 
     def peak_bytes(self) -> int:
         return sum(peak_bytes(member.pid) for member in self.family())

@@ -47,7 +47,7 @@ class Rig:
         self.folder = folder
         self.cleanup = cleanup
         self._serial = itertools.count()
-        self._environment = {
+        self.environment = {
             "GPUWORKERS_HOME": str(folder / "home"),
             "PYTHONPATH": os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")])),
             "C_FORCE_ROOT": "1",
@@ -56,13 +56,13 @@ class Rig:
 
     def spawn(self, name: str, command: Sequence[str], environment: Mapping[str, str] = {}) -> Process:
         log = self.folder / f"{name}-{next(self._serial)}.log"
-        process = Process(command, {**os.environ, **self._environment, **environment}, log)
+        process = Process(command, {**os.environ, **self.environment, **environment}, log)
         self.cleanup.callback(process.end)
         return process
 
     def new_process(self, environment: Mapping[str, str] = {}) -> Pool:
         """One fresh Python process, for work that must not share this one's memory, GIL or CUDA context."""
-        pool = multiprocessing.get_context("spawn").Pool(1, _adopt, [{**self._environment, **environment}])
+        pool = multiprocessing.get_context("spawn").Pool(1, _adopt, [{**self.environment, **environment}])
         return self.cleanup.enter_context(pool)
 
     def recipe(self, builder: str, **parameters: Any) -> Recipe:
@@ -80,6 +80,11 @@ class Rig:
         command = [python, "-m", "celery", "-A", "benchmarks.harness.served", "-q", "worker"]
         command += ["-n", f"worker{next(self._serial)}@benchmark", "--without-mingle", "--without-gossip"]
         return self.spawn("worker", [*command, *flags], {**recipe.environment(), **environment})
+
+    def command(self, recipe: Recipe, *words: str) -> Process:
+        """Start `gpuworkers WORDS` for that app."""
+        command = [sys.executable, "-m", "gpuworkers", "-A", "benchmarks.harness.served", *words]
+        return self.spawn(words[0], command, recipe.environment())
 
 
 def await_idle(recipe: Recipe, model: str, workers: Sequence[Process]) -> None:

@@ -42,7 +42,7 @@ def last_release() -> Version:
             _install(draft := Path(scratch, name))
             with suppress(OSError):  # Another process was quicker, and its copy is as good.
                 draft.rename(folder)
-    return Version(name, folder / "bin" / "python", _site_packages(folder) / "gpuworkers")
+    return Version(name, folder / "bin" / "python", site_packages(folder) / "gpuworkers")
 
 
 def export_release(destination: Path, repository: Path = REPOSITORY) -> None:
@@ -60,14 +60,14 @@ def export_release(destination: Path, repository: Path = REPOSITORY) -> None:
 def _install(folder: Path) -> None:
     export_release(source := folder / "source")
     venv.create(folder, symlinks=True)
-    package = _site_packages(folder) / "gpuworkers"
+    package = site_packages(folder) / "gpuworkers"
     (source / "gpuworkers").rename(package)
     (source / "tasks").rename(package / "tasks")
     shutil.rmtree(source)
     # Python does not run the .pth files of a folder that is added in this way. So the editable install of
     # this checkout stays out of sight, and cannot supply a module that the release lacks.
-    (_site_packages(folder) / "dependencies.pth").write_text(sysconfig.get_path("purelib") + "\n")
+    (site_packages(folder) / "dependencies.pth").write_text(sysconfig.get_path("purelib") + "\n")
 
 
-def _site_packages(environment: Path) -> Path:
+def site_packages(environment: Path) -> Path:
     return Path(sysconfig.get_path("purelib", "venv", {"base": str(environment)}))

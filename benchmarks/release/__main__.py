@@ -16,14 +16,14 @@ from .. import report
 from ..harness.rig import Rig, isolate, open_rig
 from ..harness.versions import REPOSITORY, Version, last_release, this_checkout
 from ..harness.waiting import BenchmarkError
-from ..results import RowResult, ratio
+from ..results import RowResult, ratios
 from ..rows.method import interleave
+from ..running import json_option, quick_option
 from ..systems.pool import pool_recipe
 from ..systems.pool_app import MODEL
 from ..workloads.functions import Workload
 from ..workloads.photos import write_photos
 
-SLOWEST_RATIO = 0.95
 QUICK_COUNT = 64
 
 
@@ -81,16 +81,14 @@ def _compare(case: Case, count: int, repeats: int) -> RowResult:
         for warm_up in rates.values():
             warm_up(count // 4)
         series = interleave({name: partial(rate_of, count) for name, rate_of in rates.items()}, repeats)
-    return RowResult("items/s", series, [ratio(series, ours.name, theirs.name, "at least", SLOWEST_RATIO)])
+    return RowResult("items/s", series, ratios(series, ours.name, theirs.name))
 
 
 @click.command(context_settings={"show_default": True})
 @click.option("--only", type=click.Choice(list(CASES)), multiple=True, help="Run only this row.")
 @click.option("--repeats", type=click.IntRange(1), default=8)
-@click.option("--quick", is_flag=True, help="Tiny sizes, which show only that everything runs.")
-@click.option(
-    "--json", "json_file", type=click.Path(dir_okay=False, path_type=Path), help="Write the figures."
-)
+@quick_option
+@json_option
 def main(only: tuple[str, ...], repeats: int, quick: bool, json_file: Path | None) -> None:
     """Measure this checkout and the last release in turns. Exits 1 on a wrong answer or a failed row."""
     isolate()

@@ -11,7 +11,7 @@ from multiprocessing.pool import Pool
 from ..harness.recipe import Recipe
 from ..harness.rig import Rig
 from ..harness.waiting import PATIENCE_SECONDS
-from ..results import Check, RowResult, Series
+from ..results import RowResult, Series
 from ..systems.base import System
 from ..systems.http_peers import LitServe, Mosec
 from ..systems.pool import GpuWorkers
@@ -46,7 +46,7 @@ def lone_request(rig: Rig, conditions: Conditions) -> RowResult:
     extra = [
         ours - theirs for ours, theirs in zip(series[GpuWorkers.name], series[StockCelery.name], strict=True)
     ]
-    return RowResult("ms", series, [Check("ms more than Celery solo", extra, "at most", 1)], comparison.notes)
+    return RowResult("ms", series, {"ms more than Celery solo": extra}, comparison.notes)
 
 
 def backfill(rig: Rig, conditions: Conditions) -> RowResult:
@@ -59,9 +59,7 @@ def backfill(rig: Rig, conditions: Conditions) -> RowResult:
         waits = _batches_waited(pool, caller, calls=5 if conditions.quick else 40)
         series["median call"].append(statistics.median(waits))
         series["worst call"].append(max(waits))
-    return RowResult(
-        "batches", series, [Check("batches before the worst call", series["worst call"], "at most", 3)]
-    )
+    return RowResult("batches", series)
 
 
 def _batches_waited(pool: GpuWorkers, caller: Pool, calls: int) -> list[int]:

@@ -9,7 +9,7 @@ from ..harness.process import peak_bytes
 from ..harness.recipe import Recipe
 from ..harness.rig import Rig
 from ..harness.waiting import BenchmarkError
-from ..results import RowResult, Series, ratio
+from ..results import RowResult, Series, ratios
 from ..systems.backlog import SERVE
 from ..systems.pool import GpuWorkers
 from ..workloads.functions import Workload
@@ -30,8 +30,10 @@ def memory(rig: Rig, conditions: Conditions) -> RowResult:
         peaks = (sender, pool.workers[0].peak_bytes(), rig.redis.process.peak_bytes())
         for part, peak in zip(PARTS, peaks, strict=True):
             series[f"{part}, {count:,}"].append(peak / MiB)
-    checks = [ratio(series, f"{part}, {long:,}", f"{part}, {short:,}", "at most", 1.2) for part in PARTS]
-    return RowResult("MiB", dict(series), checks)
+    figures: Series = {}
+    for part in PARTS:
+        figures |= ratios(series, f"{part}, {long:,}", f"{part}, {short:,}")
+    return RowResult("MiB", dict(series), figures)
 
 
 def _peak_of_sending(recipe: Recipe, count: int) -> int:

@@ -5,9 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
-from ..results import Series
+from ..harness.rig import Rig
+from ..results import RowResult
 from ..workloads.functions import Workload
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,15 +21,26 @@ class Conditions:
     card: str | None = None
     """Its UUID."""
     weights: Path | None = None
+    rounds: int = 5
 
     @property
     def repeats(self) -> int:
-        return 2 if self.quick else 5
+        return min(2, self.rounds) if self.quick else self.rounds
+
+    @property
+    def caption(self) -> str:
+        if self.quick:
+            return "Quick run: the figures mean nothing."
+        return f"Median and range of {self.repeats} rounds."
 
     @property
     def seconds(self) -> float:
         """The length that one timed run aims at."""
         return 0.1 if self.quick else 1.5
+
+
+Row = Callable[[Rig, Conditions], RowResult]
+"""Its docstring is its title."""
 
 
 def sized(
@@ -39,10 +54,10 @@ def sized(
     return partial(rate_of, step * max(1, round(min(rate * seconds, most) / step)))
 
 
-def interleave(measures: Mapping[str, Callable[[], float]], repeats: int) -> Series:
+def interleave(measures: Mapping[str, Callable[[], T]], repeats: int) -> dict[str, list[T]]:
     """Each repeat measures every system once, and begins with a different one."""
     names = list(measures)
-    series: Series = {name: [] for name in names}
+    series: dict[str, list[T]] = {name: [] for name in names}
     for repeat in range(repeats):
         first = repeat % len(names)
         for name in names[first:] + names[:first]:

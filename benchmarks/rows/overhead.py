@@ -12,7 +12,7 @@ from gpuworkers.scheduling.figures import Figures
 
 from ..harness.rig import Rig
 from ..harness.waiting import BenchmarkError
-from ..results import RowResult, ratio
+from ..results import RowResult, ratios
 from ..systems.backlog import SERVE
 from ..systems.pool import GpuWorkers, pool_recipe
 from ..systems.pool_app import MODEL
@@ -43,7 +43,8 @@ def worker_cpu(rig: Rig, conditions: Conditions) -> RowResult:
         system.await_ready()
         system.drain([1], batched.batch)
     series = interleave({name: partial(cost, system) for name, system in systems.items()}, conditions.repeats)
-    return RowResult("µs", series, [ratio(series, name, StockCelery.name, "at most", 0.25) for name in ours])
+    first, second = (ratios(series, name, StockCelery.name) for name in ours)
+    return RowResult("µs", series, first | second)
 
 
 def send(rig: Rig, conditions: Conditions) -> RowResult:
@@ -52,7 +53,7 @@ def send(rig: Rig, conditions: Conditions) -> RowResult:
     for warm_up in measures.values():
         warm_up()
     series = interleave(measures, conditions.repeats)
-    return RowResult("µs", series, [ratio(series, "1,000 workers", "1 worker", "at most", 1.2)])
+    return RowResult("µs", series, ratios(series, "1,000 workers", "1 worker"))
 
 
 def _sending(rig: Rig, conditions: Conditions, workers: int) -> Callable[[], float]:

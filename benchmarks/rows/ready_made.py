@@ -16,7 +16,7 @@ from gpuworkers.runtime import Runtime, runtime_of
 
 from ..harness.recipe import Recipe
 from ..harness.rig import Rig, await_idle
-from ..results import RowResult, ratio
+from ..results import RowResult, ratios
 from ..systems.base import repeated
 from ..systems.pool import GpuWorkers, write_config
 from ..workloads.photos import write_photos
@@ -82,7 +82,7 @@ def _compare(rig: Rig, conditions: Conditions, model: str) -> RowResult:
     measures = {name: sized(rate_of, conditions.seconds, step=step) for name, rate_of in rates.items()}
     series = interleave(measures, conditions.repeats)
     notes = [f"On {environment['KERAS_BACKEND']}, in batches of {step}."]
-    return RowResult("items/s", series, [ratio(series, GpuWorkers.name, NETWORK, "at least", 0.7)], notes)
+    return RowResult("items/s", series, ratios(series, GpuWorkers.name, NETWORK), notes)
 
 
 def _runtime(recipe: Recipe) -> Runtime:

@@ -1,17 +1,10 @@
-"""The rows of the two runs, by the names that `--only` takes. A row's docstring is its title."""
+"""The rows of the two runs, by the names that `--only` takes."""
 
-from collections.abc import Callable
-
-from ..harness.rig import Rig
-from ..results import RowResult
 from . import latency, memory, overhead, ready_made, throughput
-from .method import Conditions
-
-Row = Callable[[Rig, Conditions], RowResult]
+from .method import Row
 
 NO_CARD: dict[str, Row] = {
     "drain": throughput.drain_small,
-    "live": throughput.live_calls,
     "cpu": overhead.worker_cpu,
     "files": throughput.files,
     "lone": latency.lone_request,

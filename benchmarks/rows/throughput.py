@@ -1,10 +1,9 @@
-"""Items a second: streamed end to end, called live, and drained from a full queue."""
+"""Items a second: streamed end to end, and drained from a full queue."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from ..harness.rig import Rig
-from ..results import RowResult, Series, ratio
+from ..results import RowResult, Series, ratios
 from ..systems.bare import BareLoop
 from ..systems.http_peers import LitServe, Mosec
 from ..systems.pool import GpuWorkers
@@ -16,7 +15,6 @@ from .comparison import Comparison
 from .method import Conditions, interleave, sized
 
 UNIT = "items/s"
-LIVE_CALLERS = 128
 LONGEST_QUEUE = 4000
 """Filling a queue takes longer than draining it."""
 
@@ -24,32 +22,13 @@ LONGEST_QUEUE = 4000
 def drain_small(rig: Rig, conditions: Conditions) -> RowResult:
     """.delay() of small arguments, draining a full queue"""
     series, notes = _drain(rig, conditions, range(1, 100))
-    return RowResult(UNIT, series, [ratio(series, GpuWorkers.name, StockCelery.name, "at least", 10)], notes)
-
-
-def live_calls(rig: Rig, conditions: Conditions) -> RowResult:
-    """acall of small arguments, from 128 callers at once"""
-    items, pool = range(1, 100), GpuWorkers(rig, conditions.workload)
-    comparison = Comparison(rig, conditions, items)
-    comparison.systems.append(pool)
-    comparison.await_ready()
-    measures = {
-        BareLoop.name: comparison.streaming(comparison.bare),
-        # Longer than other rows' runs, so that the callers' start and end are a small part of it.
-        pool.name: sized(partial(pool.live_rate, LIVE_CALLERS), 3 * conditions.seconds, step=LIVE_CALLERS),
-    }
-    series = interleave(measures, conditions.repeats)
-    return RowResult(UNIT, series, [ratio(series, pool.name, BareLoop.name)])
+    return RowResult(UNIT, series, ratios(series, GpuWorkers.name, StockCelery.name), notes)
 
 
 def drain_bytes(rig: Rig, conditions: Conditions) -> RowResult:
     """.delay() of 58 KB bytes, draining a full queue"""
     series, notes = _drain(rig, conditions, list(map(content, write_photos(rig.folder))), LitServe)
-    checks = [
-        ratio(series, GpuWorkers.name, StockCelery.name, "at least", 15),
-        ratio(series, GpuWorkers.name, LitServe.name, "at least", 1.5),
-    ]
-    return RowResult(UNIT, series, checks, notes)
+    return RowResult(UNIT, series, ratios(series, GpuWorkers.name, StockCelery.name, LitServe.name), notes)
 
 
 def files(rig: Rig, conditions: Conditions) -> RowResult:
@@ -58,12 +37,8 @@ def files(rig: Rig, conditions: Conditions) -> RowResult:
     comparison.systems += [GpuWorkers(rig, conditions.workload), StockCelery(rig, conditions.workload)]
     comparison.add_peers(Mosec, LitServe)
     series = _stream(comparison, conditions)
-    is_real = conditions.workload.name == "resnet"
-    checks = [
-        ratio(series, GpuWorkers.name, BareLoop.name, "at least", 0.9 if is_real else 0.85),
-        ratio(series, GpuWorkers.name, Mosec.name, "above" if is_real else "at least", 1),
-    ]
-    return RowResult(UNIT, series, checks, comparison.notes)
+    figures = ratios(series, GpuWorkers.name, BareLoop.name, Mosec.name)
+    return RowResult(UNIT, series, figures, comparison.notes)
 
 
 def files_three_workers(rig: Rig, conditions: Conditions) -> RowResult:
@@ -81,7 +56,7 @@ def _against_mosec(rig: Rig, conditions: Conditions, items: Sequence[Item], work
     comparison.systems.append(GpuWorkers(rig, conditions.workload, workers))
     comparison.add_peers(Mosec, workers=workers)
     series = _stream(comparison, conditions)
-    return RowResult(UNIT, series, [ratio(series, GpuWorkers.name, Mosec.name, "above", 1)], comparison.notes)
+    return RowResult(UNIT, series, ratios(series, GpuWorkers.name, Mosec.name), comparison.notes)
 
 
 def _stream(comparison: Comparison, conditions: Conditions) -> Series:

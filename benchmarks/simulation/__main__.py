@@ -5,7 +5,6 @@ import sys
 
 from .policies import elastic, static
 from .pool import Outcome
-from .redis_cost import measure_redis
 from .scenario import make_scenario
 
 WARM_UP_SECONDS = 120
@@ -33,31 +32,14 @@ def _simulate(seed: int, cards: int, models: int, seconds: float) -> None:
     _row("Static, in all the memory, round robin", static(scenario, round_robin=True))
 
 
-def _derive_redis_limit() -> None:
-    cost = measure_redis()
-    print(f"\nRedis {cost.version}, measured here, without persistence:\n")
-    print("| For each | CPU time | One core is full at |\n|---|---|---|")
-    for name, seconds in (
-        ("task, sent and awaited alone", cost.lone_task),
-        ("task in a batch of 32", cost.batched_task),
-    ):
-        print(f"| {name} | {seconds * 1e6:,.0f} µs | {1 / seconds:,.0f} tasks a second |")
-    for name, share in (("loaded, idle worker", cost.idle_worker), ("parked worker", cost.parked_worker)):
-        print(f"| {name} | {share * 1e3:.1f} ms a second | {1 / share:,.0f} workers |")
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Compare ways to run a large pool, and cost its Redis.")
+    parser = argparse.ArgumentParser(description="Compare ways to run a large pool.")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--cards", type=int, default=1000)
     parser.add_argument("--models", type=int, default=50)
     parser.add_argument("--seconds", type=float, default=600, help="of simulated time, after a warm-up")
-    parser.add_argument("--only", choices=["simulation", "redis"])
     options = parser.parse_args()
-    if options.only != "redis":
-        _simulate(options.seed, options.cards, options.models, options.seconds)
-    if options.only != "simulation":
-        _derive_redis_limit()
+    _simulate(options.seed, options.cards, options.models, options.seconds)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from litserve import LitAPI, LitServer
 from ..harness.redis_server import LOOPBACK
 from ..workloads.items import Answer, Item
 from .http_load import ROUTE
-from .http_peers import ServerConfig
+from .server_config import ServerConfig
 
 
 class Api(LitAPI):

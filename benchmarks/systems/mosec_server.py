@@ -11,7 +11,7 @@ from ..harness.redis_server import LOOPBACK
 from ..harness.waiting import PATIENCE_SECONDS
 from ..workloads.items import Answer, Item
 from .http_load import ROUTE
-from .http_peers import ServerConfig
+from .server_config import ServerConfig
 
 
 class Stage(MsgpackMixin, Worker):

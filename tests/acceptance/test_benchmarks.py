@@ -7,11 +7,12 @@ import sys
 import psutil
 import pytest
 
+from benchmarks import report
 from benchmarks.harness.rig import open_rig
 from benchmarks.harness.versions import RELEASE_COMMIT, REPOSITORY
 from benchmarks.harness.waiting import BenchmarkError
 from benchmarks.release.sender import check_answers
-from benchmarks.results import ratio
+from benchmarks.results import RowResult, ratios
 from benchmarks.rows.comparison import Comparison
 from benchmarks.rows.method import Conditions, interleave
 from benchmarks.rows.tables import NO_CARD
@@ -35,11 +36,11 @@ def rows_of(folder, module, *arguments):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in NO_CARD if name != "files"])
-def test_each_row_is_measured_against_its_targets(name, tmp_path):
+def test_each_row_is_measured(name, tmp_path):
     row = rows_of(tmp_path, "benchmarks", "--quick", "--only", name)[name]
 
-    assert row["checks"]
-    assert all(check["values"] for check in row["checks"])
+    assert row["series"]
+    assert all(values for values in (row["series"] | row["figures"]).values())
 
 
 @pytest.mark.slow
@@ -64,7 +65,7 @@ def test_the_card_run_can_be_rehearsed_on_the_cpu(tmp_path):
 @pytest.mark.slow
 def test_recovery_times_every_death_and_a_task_longer_than_the_lease_starts_once(tmp_path):
     row = rows_of(tmp_path, "benchmarks.recovery", "--repeats", 1, "--long-task", 7)["recovery"]
-    host, worker, model_process, starts = (check["values"] for check in row["checks"])
+    host, worker, model_process, starts = row["figures"].values()
 
     assert (len(host), len(worker), len(model_process), starts) == (1, 1, 1, [1])
 
@@ -76,7 +77,7 @@ def test_each_comparison_with_the_last_release_has_a_ratio_for_each_repeat(tmp_p
     assert list(rows) == ["drain", "drain-unbatched", "imap", "imap-small"]
     for row in rows.values():
         ours, theirs = row["series"]["this checkout"], row["series"][RELEASE_COMMIT[:7]]
-        assert row["checks"][0]["values"] == [ours[0] / theirs[0], ours[1] / theirs[1]]
+        assert list(row["figures"].values()) == [[ours[0] / theirs[0], ours[1] / theirs[1]]]
 
 
 @pytest.mark.parametrize("answers", [[1, 3, 2], [1, 2], [3, 3, 3]])
@@ -122,7 +123,7 @@ def test_a_peer_that_is_not_installed_is_skipped():
         comparison.add_peers(Absent)
 
     assert (comparison.systems, comparison.notes) == ([], ["Mosec is skipped: it is not installed."])
-    assert ratio({"gpuworkers": [1.0]}, "gpuworkers", "Mosec", "above", 1).verdict == "skipped"
+    assert ratios({"gpuworkers": [1.0]}, "gpuworkers", "Mosec") == {}
 
 
 def test_a_system_that_serves_another_function_is_not_measured():
@@ -139,9 +140,15 @@ def test_systems_take_turns_and_each_goes_first():
     assert interleave({"a": clock.__next__, "b": clock.__next__}, 2) == {"a": [0, 3], "b": [1, 2]}
 
 
-def test_a_target_is_judged_by_the_median_of_paired_ratios():
+def test_a_row_is_shown_as_markdown_with_the_median_and_range_of_paired_ratios(capsys):
     series = {"ours": [10.0, 40.0, 90.0], "theirs": [10.0, 20.0, 30.0]}
 
-    assert ratio(series, "ours", "theirs", "at least", 2).verdict == "met"
-    assert ratio(series, "ours", "theirs", "above", 2).verdict == "missed"
-    assert ratio(series, "ours", "theirs", "at most", 1.5).verdict == "missed"
+    report.show("A row", RowResult("items/s", series, ratios(series, "ours", "theirs")))
+
+    assert capsys.readouterr().out.splitlines()[3:] == [
+        "| Measure | Figure |",
+        "|---|---|",
+        "| ours, items/s | 40 (10 to 90) |",
+        "| theirs, items/s | 20 (10 to 30) |",
+        "| ours / theirs | 2 (1 to 3) |",
+    ]

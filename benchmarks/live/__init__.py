@@ -1,0 +1,1 @@
+"""Live calls: many callers, or one, who each send an item and wait for its answer."""

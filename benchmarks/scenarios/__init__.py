@@ -1,0 +1,1 @@
+"""Small measurements of one behaviour each, such as overload, fair turns and a reload."""

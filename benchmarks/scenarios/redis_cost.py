@@ -1,0 +1,152 @@
+"""What Redis spends on each worker and on each call, and so what one Redis carries."""
+
+import asyncio
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from gpuworkers.broker.connection import Broker
+from gpuworkers.broker.registry import Registry
+from tests.support.cards import STANDINS, Cards
+
+from .. import report
+from ..harness.recipe import Recipe
+from ..harness.redis_server import connect
+from ..harness.rig import Rig
+from ..harness.waiting import until
+from ..results import RowResult, Series
+from ..rows.method import Conditions
+from ..workloads.functions import stand_in
+from .calling import Call, await_answers, calling, echoed
+from .pool import MODEL, Declare, Pool
+
+FEW, MANY = 4, 40
+BUSY_BATCH, BUSY_SECONDS = 8, 0.25
+"""Slow enough that two cores can keep 40 workers busy."""
+SETTLE_SECONDS = 2.0
+"""For a worker that has just had work to fall back to its idle pace."""
+
+
+def declare(task: Declare, recipe: Recipe) -> None:
+    @task(name="quick", batch=32)
+    def quick(model: object, numbers: list[int]) -> list[int]:
+        stand_in(numbers)
+        return numbers
+
+    @task(name="slow", batch=BUSY_BATCH)
+    def slow(model: object, numbers: list[int]) -> list[int]:
+        time.sleep(BUSY_SECONDS)
+        return numbers
+
+
+@dataclass
+class _Use:
+    """Redis's work in each second. Commands include those that scripts run."""
+
+    commands: float = 0.0
+    cpu_seconds: float = 0.0
+    calls: float = 0.0
+
+
+class _Meter:
+    def __init__(self, rig: Rig, url: str, seconds: float) -> None:
+        self._process, self._client, self._seconds = rig.redis.process, connect(url), seconds
+
+    def idle(self) -> _Use:
+        with self._window() as use:
+            time.sleep(self._seconds)
+        return use
+
+    def under(self, call: Call, callers: int, share: float = 1) -> _Use:
+        """`share` shortens the run."""
+
+        async def measure() -> _Use:
+            async with calling(call, callers) as answered:
+                with self._window() as use:
+                    use.calls = await await_answers(answered, share * self._seconds)
+                return use
+
+        return asyncio.run(measure())
+
+    @contextmanager
+    def _window(self) -> Iterator[_Use]:
+        use = _Use()
+        started, commands, cpu_seconds = time.monotonic(), self._commands(), self._process.cpu_seconds()
+        yield use
+        seconds = time.monotonic() - started
+        use.cpu_seconds = (self._process.cpu_seconds() - cpu_seconds) / seconds
+        use.commands = (self._commands() - commands - 1) / seconds  # One is our own INFO.
+        use.calls /= seconds
+
+    def _commands(self) -> int:
+        return int(self._client.info("stats")["total_commands_processed"])
+
+
+def redis_cost(rig: Rig, conditions: Conditions) -> RowResult:
+    """What Redis spends on each worker and on each call"""
+    few, many = (1, 2) if conditions.quick else (FEW, MANY)
+    spare, pool = (
+        Pool(rig, __name__, "replicas = {min = 0, max = 4}"),
+        Pool(rig, __name__, f"replicas = {many}"),
+    )
+    cards = Cards(rig.folder / "cards", *[24] * many)
+    meter = _Meter(rig, pool.recipe.url, 2 * conditions.seconds)
+    figures: Series = {}
+    lines = []
+
+    def grow(grown: Pool, count: int, *flags: str) -> None:
+        """Each worker has a stand-in card, and so a queue, of its own."""
+        registry, state = Registry(Broker(grown.recipe.blank_app())), "parked" if flags else "ready"
+        for uuid in cards.uuids[len(grown.workers) : count]:
+            environment = {
+                "STANDIN_CARDS": str(cards.folder),
+                "CUDA_VISIBLE_DEVICES": uuid,
+                "PYTHONPATH": os.pathsep.join([str(STANDINS / "nvml"), rig.environment["PYTHONPATH"]]),
+            }
+            grown.add_worker(*flags, environment=environment)
+            if len(grown.workers) % FEW == 0 or len(grown.workers) == count:  # More at once starve the rest.
+                until(
+                    lambda: (
+                        sum(each.state == state for each in registry.workers(MODEL)) == len(grown.workers)
+                    ),
+                    f"workers to be {state}",
+                    every=0.2,
+                )
+        time.sleep(0 if conditions.quick else SETTLE_SECONDS)
+
+    def record(label: str, use: _Use, less: _Use, count: float, unit: str = "workers") -> None:
+        commands, cpu_seconds = (
+            (use.commands - less.commands) / count,
+            (use.cpu_seconds - less.cpu_seconds) / count,
+        )
+        figures[f"{label}: commands"], figures[f"{label}: µs"] = [commands], [1e6 * cpu_seconds]
+        full = f"{report.figure(1 / cpu_seconds)} {unit}"
+        lines.append([label, report.figure(commands), f"{report.figure(1e6 * cpu_seconds)} µs", full])
+
+    nobody = meter.idle()
+    grow(spare, few, "--standby")
+    record(f"Second of a parked worker, among {few}", meter.idle(), nobody, few)
+    for worker in spare.workers:
+        worker.end()
+    for count in (few, many):
+        grow(pool, count)
+        record(f"Second of an idle worker, among {count}", idle := meter.idle(), nobody, count)
+        busy = meter.under(echoed(pool.tasks["slow"].ainfer), 3 * BUSY_BATCH * count)
+        record(
+            f"Second of a worker busy with {busy.calls / count:.0f} calls, among {count}", busy, nobody, count
+        )
+        if count == few:
+            for way in ("ainfer", "acall"):
+                for callers in (1, 128):
+                    use = meter.under(echoed(getattr(pool.tasks["quick"], way)), callers, share=1 / 3)
+                    record(
+                        f"`{way}`, {'alone' if callers == 1 else 'among 128'}",
+                        use,
+                        idle,
+                        use.calls,
+                        "calls a second",
+                    )
+    header = ["For each", "Commands", "Redis's CPU time", "One core is full at"]
+    return RowResult(figures=figures, table=report.table(header, lines))
