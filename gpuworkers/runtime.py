@@ -34,6 +34,10 @@ class Runtime:
         """The models that live in this process."""
         self.in_worker = False
         """Whether this process is a GPU worker or its model process. Those wait out an outage."""
+        self.in_ordinary_worker = False
+        """Whether this process is a worker with no model, or one of its pool."""
+        self.worker_flags: dict[str, Any] = {}
+        """What a GPU worker was started with, by the names of `celery worker`'s parameters."""
         self.models_only = False
         """Whether a worker with no --model takes one, since the app has no ordinary tasks."""
         self._broker: Broker | None = None
@@ -57,8 +61,15 @@ class Runtime:
         """Whether ordinary tasks, remote control and events use another broker than the GPU queues do."""
         return bool(self.broker_url) and self.app.conf.broker_write_url not in (None, "", self.broker_url)
 
+    @property
+    def waits_for_redis(self) -> bool:
+        """Whether to wait out an outage of the GPU queues' Redis, since an error would fail accepted work."""
+        return self.in_worker or (self.in_ordinary_worker and self.has_two_brokers)
+
     def connect(self) -> "Broker":
         """The Redis of the GPU queues."""
+        if self._broker is not None:
+            return self._broker
         from .broker.connection import Broker
 
         with self._connecting:
@@ -96,6 +107,15 @@ class Runtime:
         if spec.batch is None:
             return 1
         return spec.within_sizes(self.settings.models.get(spec.model, {}).get("batch", spec.batch))
+
+
+def _after_fork() -> None:
+    """The thread that was connecting does not exist in the child, and would never let go."""
+    for runtime in RUNTIMES:
+        runtime._connecting = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def runtime_of(app: Any) -> Runtime:

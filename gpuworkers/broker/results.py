@@ -1,25 +1,32 @@
 """A worker's use of the result backend: many results a round trip, and no giving up on an outage."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from celery import states
 from celery.backends.redis import RedisBackend
+from celery.backends.rpc import RPCBackend
 from kombu.exceptions import EncodeError
 
 from ..errors import PayloadError
 from ..scheduling.blame import ChordState
+from ..settings.units import MiB
 from ..upstream.backend import STORE, build_meta, lifetime
 from ..upstream.chords import claim_keys
-from .connection import lua
-from .outage import OutageRetry, through_outage
+from ..values.envelope import Packer
+from .connection import Broker, lua
+from .outage import OutageRetry, is_outage, through_outage
+from .payloads import Payloads
 from .timings import stored_timings
 
 SOCKET_TIMEOUT_SECONDS = 10.0
+LARGEST_HELD_PAYLOAD_BYTES = 8 * MiB
+"""Beside the transfer of a larger one, a round trip is nothing."""
 CANARY_ID = "gpuworkers-canary"
 
 
@@ -48,7 +55,11 @@ class _Write:
 class _Buffer(threading.local):
     def __init__(self) -> None:
         self.writes: dict[bytes, _Write] = {}
+        self.payloads: list[Callable[[Any], object]] = []
+        """Each adds the writing of one held payload to a pipeline of `broker`."""
+        self.broker: Broker | None = None
         self.holding = False
+        self.holds_payloads = False
         self.watched: object = None
         self.has_ended = False
 
@@ -62,6 +73,7 @@ class ResultWriter:
     def __init__(self, backend: Any) -> None:
         self._backend = backend
         self._buffer = _Buffer()
+        self._can_hold_payloads = isinstance(backend, RedisBackend)
         if isinstance(backend, RedisBackend):
             _wait_out_outages(backend)
             self._extended, self._timezone = backend.app.conf.result_extended, backend.app.timezone
@@ -82,12 +94,24 @@ class ResultWriter:
     @contextmanager
     def together(self) -> Iterator[None]:
         """Hold the results stored in this block, and write them all at its end."""
-        self._buffer.holding = True
+        buffer = self._buffer
+        buffer.holding, buffer.holds_payloads = True, self._can_hold_payloads
         try:
             yield
         finally:
-            self._buffer.holding = False
+            buffer.holding = buffer.holds_payloads = False
             self._flush()
+
+    def store_payload(self, broker: Broker, payloads: Payloads, packer: Packer, seconds: int) -> None:
+        """For a result's large values. Within `together` they share a round trip, ahead of the results."""
+        buffer = self._buffer
+        is_small = sum(map(len, packer.parts)) <= LARGEST_HELD_PAYLOAD_BYTES
+        if buffer.holds_payloads and payloads.folder is None and is_small:
+            buffer.broker = broker
+            buffer.payloads.append(partial(payloads.stage, packer=packer, seconds=seconds))
+        else:
+            through_outage(lambda: payloads.store(packer, seconds))
+            self._can_hold_payloads = isinstance(self._backend, RedisBackend)
 
     def watch(self, task_id: object) -> None:
         """Note from now on whether this thread stores the end of this task. See `ensure_ended`."""
@@ -105,8 +129,9 @@ class ResultWriter:
             self._buffer.has_ended = True
 
     def _store_elsewhere(self, task_id: str, result: Any, state: str, *args: Any, **options: Any) -> Any:
+        passes = is_outage if isinstance(self._backend, RPCBackend) else self._is_down
         stored = through_outage(
-            lambda: self._store_plainly(task_id, result, state, *args, **options), passes=self._is_down
+            lambda: self._store_plainly(task_id, result, state, *args, **options), passes=passes
         )
         self._note(task_id, state)
         return stored
@@ -166,16 +191,37 @@ class ResultWriter:
 
     def _on_chord_part_return(self, *args: Any, **kwargs: Any) -> Any:
         self._flush()  # The last part may read the others' results.
+        self._buffer.holds_payloads = False  # The part is packed once more, and is read as soon as it counts.
         return self._count_chord_part(*args, **kwargs)
 
     def _flush(self) -> None:
         buffer = self._buffer
         try:
+            if buffer.payloads:
+                self._write_payloads()
             while buffer.writes:
                 buffer.writes = through_outage(lambda: self._write(buffer.writes))
         finally:
             if not buffer.holding:  # Within a block they stay, so that its end tries again or raises.
-                buffer.writes = {}
+                buffer.writes, buffer.payloads = {}, []
+
+    def _write_payloads(self) -> None:
+        buffer = self._buffer
+
+        def write() -> None:
+            assert buffer.broker is not None
+            pipeline = buffer.broker.redis.pipeline(transaction=False)
+            for stage in buffer.payloads:
+                stage(pipeline)
+            pipeline.execute()
+
+        try:
+            through_outage(write)
+        except Exception:
+            # Such as a full Redis. Until one is taken again they go singly, so that each fails its own call.
+            self._can_hold_payloads = False
+            raise
+        buffer.payloads = []
 
     def _write(self, writes: dict[bytes, _Write]) -> dict[bytes, _Write]:
         """Returns those that met another value than expected, and may replace it."""

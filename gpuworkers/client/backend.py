@@ -14,7 +14,7 @@ from celery.backends.rpc import RPCBackend
 from ..broker.failover import follow_failovers_in_backend
 from ..broker.outage import through_outage
 from ..broker.payloads import FOREVER_SECONDS, IN_REDIS
-from ..broker.results import bound_waits
+from ..broker.results import ResultWriter, bound_waits
 from ..broker.timings import stored_timings
 from ..errors import PayloadError
 from ..runtime import Runtime
@@ -81,8 +81,13 @@ class BackendAdapter:
         packer = payloads.packer(native=ordinary)
         packed = packer.pack(result)
         if packer.payload is not None:
-            lifetime = self._backend.prepare_expires(None, type=int)
-            self._enduring(lambda: payloads.store(packer, lifetime or FOREVER_SECONDS))
+            lifetime = self._backend.prepare_expires(None, type=int) or FOREVER_SECONDS
+            if ordinary:
+                self._enduring(lambda: payloads.store(packer, lifetime))
+            else:
+                ResultWriter.of(self._backend).store_payload(
+                    self._runtime.connect(), payloads, packer, lifetime
+                )
         return packed
 
     def meta_from_decoded(self, decoded: dict[str, Any]) -> dict[str, Any]:
@@ -174,7 +179,7 @@ class BackendAdapter:
 
     def _enduring(self, step: Callable[[], Any]) -> Any:
         """In a worker, an outage here would fail a task that has succeeded."""
-        return through_outage(step) if self._runtime.in_worker else step()
+        return through_outage(step) if self._runtime.waits_for_redis else step()
 
     def wait_for_result(
         self, result: Any, on_interval: Callable[[], None] | None = None, **options: Any

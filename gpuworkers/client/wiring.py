@@ -16,12 +16,14 @@ from ..runtime import Runtime
 from ..upstream.app import backend_made_so_far, wrap_backends, wrap_connections
 from .backend import BackendAdapter
 from .canvas import mark_later_steps
+from .onward import waiting_for_brokers
 from .result import GpuResult
 from .sender import Sender
 
 
 def wire(runtime: Runtime) -> None:
     app = runtime.app
+    app.send_task = waiting_for_brokers(runtime, app.send_task)
     app.send_task = Sender(runtime)
     app.AsyncResult = app.subclass_with_self(GpuResult, name="AsyncResult", reverse="AsyncResult")
     stock_for_write = app.connection_for_write
@@ -41,6 +43,12 @@ def wire(runtime: Runtime) -> None:
         return stock(url, *args, **options)
 
     def connection_for_write(*args: Any, **options: Any) -> Any:
+        if runtime.in_worker and runtime.has_two_brokers:
+            # A call is acknowledged once its next step is sent, so RabbitMQ must have said that it has that.
+            options["transport_options"] = {
+                **(options.get("transport_options") or {}),
+                "confirm_publish": True,
+            }
         return follow_failovers(stock_for_write(*args, **options))
 
     def backend(stock: Callable[[], Any]) -> Any:
@@ -63,6 +71,7 @@ def wire(runtime: Runtime) -> None:
 
 def serve_ordinary_tasks(runtime: Runtime) -> None:
     """For a worker with no model, whose tasks may come before or after GPU tasks in a chain."""
+    runtime.in_ordinary_worker = True
 
     def open_envelopes_first(kind: Any) -> None:
         stock = kind.before_start

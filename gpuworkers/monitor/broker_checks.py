@@ -1,13 +1,16 @@
-"""What `doctor` checks of Redis, and of the place where large values wait."""
+"""What `doctor` checks of the brokers, and of the place where large values wait."""
 
 import shutil
 import tempfile
 from collections.abc import Iterator
+from typing import Any
 
 from celery.backends.base import DisabledBackend
+from kombu.exceptions import OperationalError
 
 from ..broker.connection import explained
 from ..broker.server import Server, describe_server
+from ..broker.support import SUPPORTED_BACKENDS, is_supported_backend, require_supported
 from ..errors import GpuWorkersError
 from ..runtime import Runtime
 from ..settings.units import GiB, format_size
@@ -37,8 +40,46 @@ def check_broker(runtime: Runtime) -> Iterator[Finding]:
         if broker.has_sentinel:
             yield _failover(server)
     yield _clock(offset)
-    if isinstance(runtime.app.backend, DisabledBackend):
+    try:
+        if runtime.has_two_brokers:
+            require_supported(runtime.app)
+            yield from _apps_broker(runtime.app)
+        yield from _results(runtime.app.backend)
+    except GpuWorkersError as error:
+        yield Finding("app", "failed", str(error))
+
+
+def _apps_broker(app: Any) -> Iterator[Finding]:
+    with app.connection_for_write() as connection:
+        address = connection.as_uri()
+        try:
+            connection.ensure_connection(max_retries=0)
+        except (OperationalError, *connection.connection_errors, *connection.channel_errors) as error:
+            message = f"Cannot use {address}: {str(error).rstrip('.')}. No GPU worker starts without it."
+            yield Finding("app's broker", "failed", f"{message} Check that it is running, and its URL.")
+            return
+        yield Finding("app's broker", "ok", f"{address} carries ordinary tasks, remote control and events.")
+        if connection.transport.driver_type == "amqp" and _has_priorities(app):
+            message = (
+                "On RabbitMQ the highest priority goes first, but in the GPU queues 0 does, and 9 goes last. "
+                "Check the `priority` that GPU tasks are sent with."
+            )
+            yield Finding("priorities", "warning", message)
+
+
+def _has_priorities(app: Any) -> bool:
+    return bool(app.conf.task_queue_max_priority) or any(
+        queue.max_priority or "x-max-priority" in (queue.queue_arguments or ())
+        for queue in app.amqp.queues.values()
+    )
+
+
+def _results(backend: Any) -> Iterator[Finding]:
+    if isinstance(backend, DisabledBackend):
         message = "The app has no result backend, so `get` and `acall` fail. Set CELERY_RESULT_BACKEND."
+        yield Finding("results", "warning", message)
+    elif not is_supported_backend(backend):
+        message = f"{type(backend).__name__} is not tested with GPU workers. Prefer {SUPPORTED_BACKENDS}."
         yield Finding("results", "warning", message)
 
 

@@ -18,6 +18,7 @@ from celery.utils.text import str_to_list
 from ..broker.connection import explained
 from ..broker.keys import is_routed_queue
 from ..broker.registry import Registry
+from ..broker.support import require_supported
 from ..errors import ConfigError, GpuWorkersError
 from ..runtime import Runtime, runtime_of
 from ..scheduling.scaling import most_lacking
@@ -42,6 +43,7 @@ class GpuWorker:
     def __init__(self, hostname: str | None = None, model: str | None = None, **flags: Any) -> None:
         runtime = runtime_of(self.app)
         runtime.in_worker = True
+        runtime.worker_flags = dict(flags, model=model)
         self._stock: Any = super()
         try:
             self._open(runtime, hostname, model, flags)
@@ -58,6 +60,8 @@ class GpuWorker:
             runtime.model(model)
         solo = _is_solo(self.app, flags)
         broker = runtime.connect()
+        if runtime.has_two_brokers:
+            require_supported(self.app)
         # Workers that choose in the same instant take turns, and each registers before the next looks.
         with explained(broker.address), broker.lock("choice") if model is None else nullcontext():
             workers = Counter(holder.model or "" for holder in Registry(broker).holders())
@@ -65,9 +69,7 @@ class GpuWorker:
             if hostname in (None, host_format(default_nodename(None))):
                 hostname = f"{settings.name}-{os.urandom(2).hex()}@{socket.gethostname()}"
             queues = [
-                q
-                for q in str_to_list(flags.pop("queues", None)) or ()
-                if not is_routed_queue(q, settings.name)
+                q for q in str_to_list(flags.get("queues")) or () if not is_routed_queue(q, settings.name)
             ]
             self._configure_celery(hostname, solo, flags)
             options = Options(
