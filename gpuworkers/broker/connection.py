@@ -116,7 +116,7 @@ class Broker:
 
     def run(self, script: str, *args: str | bytes | int, client: Any = None) -> Any:
         if script not in self._scripts:
-            source = self.keys.lua_constants() + lua("common") + lua(script)
+            source = self.keys.lua_constants() + lua("queues") + lua("common") + lua(script)
             self._scripts[script] = self.redis.register_script(source)
         return self._scripts[script](args=args, client=client)
 

@@ -85,7 +85,9 @@ class RabbitMq:
         return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
 
     def _family(self):
-        return psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
+        return (
+            psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
+        )
 
     def _answers(self):
         assert self.process.poll() is None, (self.folder / "output").read_text()
