@@ -20,11 +20,22 @@ _LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=Fal
 )
 @click.option("--flower", is_flag=True, help="Also run Flower, on loopback.")
 @click.option("--flower-port", type=click.IntRange(1, 65535), default=5555, show_default=True)
+@click.option("--serve", is_flag=True, help="Also run `gpuworkers serve`.")
+@click.option("--serve-host", default="127.0.0.1", show_default=True, help="Any but loopback needs a token.")
+@click.option("--serve-port", type=click.IntRange(0, 65535), default=8000, show_default=True)
 @click.option("--pool", type=click.Choice(["process", "solo"]), default="process", show_default=True)
 @click.option("-l", "--loglevel", type=_LEVELS, default="warning", show_default=True)
 @click.pass_obj
 def command(
-    invocation: Invocation, names: tuple[str, ...], flower: bool, flower_port: int, pool: str, loglevel: str
+    invocation: Invocation,
+    names: tuple[str, ...],
+    flower: bool,
+    flower_port: int,
+    serve: bool,
+    serve_host: str,
+    serve_port: int,
+    pool: str,
+    loglevel: str,
 ) -> None:
     """Start the workers that the plan calls for, and keep them running until Ctrl-C."""
     runtime = invocation.runtime
@@ -47,6 +58,7 @@ def command(
         solo=pool == "solo",
         loglevel=loglevel,
         flower_port=flower_port if flower else None,
+        serve=(f"--host={serve_host}", f"--port={serve_port}") if serve else None,
     )
     supervisor = Supervisor(runtime, fleet, log)
 

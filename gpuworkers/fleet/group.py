@@ -74,8 +74,9 @@ class WorkerGroup:
         for member in self.members:
             member.record = here.get(member.child.pid, member.record)
             if member.record is not None and member.record.accepting:
+                if not member.has_served:
+                    self._failed_starts = 0
                 member.has_served = self.has_served = True
-                self._failed_starts = 0
                 if member.record.figures.items:
                     self._deaths = 0
 
@@ -120,11 +121,13 @@ class WorkerGroup:
         self._deaths += 1
         if status > 0 and not member.has_served:
             self._failed_starts += 1
-            # A model that has never loaded here has a fault that trying again will not mend.
-            if not self.has_served or self._failed_starts >= FAILED_STARTS_LIMIT:
+            # A model that has never loaded here has a fault that trying again will not mend. One that
+            # still serves may have a bad new version on disk, which will be put right.
+            is_serving = any(each.record is not None and each.record.accepting for each in self.members)
+            if not self.has_served or (self._failed_starts >= FAILED_STARTS_LIMIT and not is_serving):
                 self.failure = member.child.last_error or f"{member.child.label} {describe_exit(status)}."
                 return
         self._log("up", f"{member.child.label} {describe_exit(status)}. Replacing it.")
-        self._not_before = time.monotonic() + restart_delay(self._deaths)
+        self._not_before = time.monotonic() + restart_delay(max(self._deaths, self._failed_starts))
         if self._fixed:
             self._to_replace.append(member.flags)

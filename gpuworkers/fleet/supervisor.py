@@ -16,8 +16,9 @@ from ..broker.records import Holder, State
 from ..broker.registry import Registry
 from ..devices.inventory import Inventory
 from ..devices.readings import CardReadings
-from ..errors import GpuWorkersError, NoRoomError
+from ..errors import ConfigError, GpuWorkersError, NoRoomError
 from ..processes.heartbeat import HeartbeatFile
+from ..processes.output import describe_exit
 from ..runtime import Runtime
 from ..scheduling.accounting import no_room
 from ..settings.schema import ModelSettings, Replicas
@@ -38,6 +39,8 @@ class Fleet:
     solo: bool = False
     loglevel: str = "warning"
     flower_port: int | None = None
+    serve: Sequence[str] | None = None
+    """The flags of `gpuworkers serve`, if it is to run too."""
     filling_in: bool = False
     """Start a model's workers only while it has no others."""
 
@@ -64,6 +67,7 @@ class Supervisor:
         ]
         self._groups: dict[str, WorkerGroup] = {}
         self._flower: Child | None = None
+        self._server: Child | None = None
         self._planned = 1
         self._heartbeat = HeartbeatFile()
         self._cards = self._inventory.cards()
@@ -91,6 +95,7 @@ class Supervisor:
 
     def _turn(self) -> None:
         self._turned = time.monotonic()
+        self._keep_serving()
         for group in self._groups.values():
             for record in group.reap():
                 self._registry.reap(record.id, record.model or "")
@@ -106,6 +111,19 @@ class Supervisor:
         if not self.ready.is_set() and all(group.settled for group in self._groups.values()):
             self.ready.set()
             self._log("up", "The pool is ready.")
+
+    def _keep_serving(self) -> None:
+        """A server that cannot start, as when its port is taken, ends `up`. One that dies is replaced."""
+        if self._fleet.serve is None:
+            return
+        if self._server is not None:
+            if (status := self._server.poll()) is None:
+                return
+            if status == ConfigError.exit_code:
+                raise ConfigError(self._server.last_error or "`gpuworkers serve` could not start.")
+            self._log("up", f"The HTTP server {describe_exit(status)}. Replacing it.")
+        command = [sys.executable, "-P", "-m", "gpuworkers", "-A", self._fleet.app, "serve"]
+        self._server = Child("serve", [*command, *self._fleet.serve], self._log)
 
     def _observe(self) -> None:
         """Reads only this host's workers once it knows them, so that the cost does not grow with the pool."""
@@ -207,18 +225,24 @@ class Supervisor:
         )
 
     def _shut_down(self) -> None:
+        if self._server is not None:  # First, since its open calls need the workers.
+            self._server.stop()
+            self._await_exit([self._server])
         children = [member.child for group in self._groups.values() for member in group.members]
         for child in children:
             child.stop()
         if self._flower is not None:
             self._flower.kill()
+        self._await_exit(children)
+        with suppress(*REDIS_ERRORS):
+            for record in (record for group in self._groups.values() for record in group.reap()):
+                self._registry.reap(record.id, record.model or "")
+
+    def _await_exit(self, children: Sequence[Child]) -> None:
         while any(child.poll() is None for child in children) and not self.abort.is_set():
             time.sleep(0.02)
         for child in children:
             child.kill()
-        with suppress(*REDIS_ERRORS):
-            for record in (record for group in self._groups.values() for record in group.reap()):
-                self._registry.reap(record.id, record.model or "")
 
     def _beat(self) -> Holder:
         holder, stopping, served = self._describe(), self.stop.is_set(), self.ready.is_set()
