@@ -10,6 +10,9 @@ import click
 from celery import Celery
 
 from .client.body import task_body
+from .client.errbacks import reopening_failures
+from .client.gathering import gather_in_place
+from .client.schemas import Schemas
 from .client.task import GpuTask
 from .client.task_class import gpu_base
 from .client.wiring import wire
@@ -19,6 +22,7 @@ from .runtime import Runtime
 from .settings.schema import MODEL_KEYS, check_table, parse_batch_sizes, parse_cost, parse_deadline
 from .settings.units import parse_duration
 from .slot import Slot
+from .worker.differences import warn_of_options
 from .worker.entry import offer_gpu_workers
 
 M = TypeVar("M")
@@ -67,13 +71,20 @@ class _BatchDecorator(Protocol):
 class GpuPool:
     """Adds models and GPU tasks to a Celery app. Its other tasks, routes and workers stay as they are."""
 
-    def __init__(self, app: Celery, config: str | os.PathLike[str] | None = None) -> None:
-        """`config` is a TOML file that overrides the decorators. GPUWORKERS_CONFIG wins over it."""
+    def __init__(
+        self, app: Celery, config: str | os.PathLike[str] | None = None, *, broker: str | None = None
+    ) -> None:
+        """`config` is a TOML file that overrides the decorators. GPUWORKERS_CONFIG wins over it.
+
+        `broker` is the Redis for the GPU queues of an app whose own broker is another, such as RabbitMQ.
+        GPUWORKERS_BROKER_URL wins over it.
+        """
         if hasattr(app, "_gpuworkers"):
             raise ConfigError(f"The app {app.main!r} has a GpuPool already. Import that one and add to it.")
         self.app = app
-        self._runtime = Runtime(app, config)
+        self._runtime = Runtime(app, config, broker)
         wire(self._runtime)
+        gather_in_place(self._runtime)
         offer_gpu_workers(self._runtime)
         _extend_flower()
 
@@ -217,7 +228,12 @@ class GpuPool:
                 **checked,
             )
             spec.check()
-            task = self.app.task(task_body(spec), **_celery_options(self.app, name, options))
+            for_celery = _celery_options(self.app, name, options)
+            warn_of_options(name, options)
+            if options.get("pydantic"):
+                schemas = for_celery["gpuworkers_schemas"] = Schemas(self.app, name, options)
+                spec = schemas.applied_to(spec)
+            task = self.app.task(reopening_failures(task_body(spec)), **for_celery)
             runtime.tasks[name] = spec
             return task
 
@@ -263,4 +279,5 @@ def _celery_options(app: Celery, name: str, options: Mapping[str, Any]) -> dict[
             f"{name}: a GPU task is acknowledged only once its result is stored. Remove acks_late=."
         )
     base = gpu_base(app, options.get("base"))
-    return {**options, "name": name, "base": base, "bind": True, "shared": False, "acks_late": True}
+    kept = {key: value for key, value in options.items() if key not in Schemas.OPTIONS}
+    return {**kept, "name": name, "base": base, "bind": True, "shared": False, "acks_late": True}

@@ -31,7 +31,12 @@ def load_model(runtime: Runtime, slot: Slot) -> object:
     """The hook's model, checked to be on the card and warmed up with each task's example."""
     # This process outlives SIGTERM. A fork that did so too would make `multiprocessing` wait for it for ever.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    model = runtime.models[slot.name](replace(slot, options=runtime.model(slot.name).options))
+    # Research code often parses the command line as it loads, and would refuse Celery's.
+    argv, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        model = runtime.models[slot.name](replace(slot, options=runtime.model(slot.name).options))
+    finally:
+        sys.argv = argv
     require_pin()
     adapter_for(slot).verify(model)
     _warn_of_keras_elsewhere(slot)

@@ -1,17 +1,23 @@
 """Where private state lives."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from ..errors import ConfigError
 
 
 def home() -> Path:
-    if chosen := os.environ.get("GPUWORKERS_HOME"):
-        return Path(chosen).expanduser().absolute()
-    from platformdirs import user_state_path
+    with suppress(RuntimeError):  # Raised for a "~" that stands for nothing.
+        if chosen := os.environ.get("GPUWORKERS_HOME"):
+            return Path(chosen).expanduser().absolute()
+        from platformdirs import user_state_path
 
-    return user_state_path("gpuworkers")
+        return user_state_path("gpuworkers").expanduser()
+    raise ConfigError(
+        f"User {os.getuid()} has no home folder to keep state in. "
+        "Set GPUWORKERS_HOME to the full path of a folder that it can write to."
+    )
 
 
 def state_folder(name: str) -> Path:

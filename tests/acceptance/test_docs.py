@@ -15,6 +15,9 @@ from gpuworkers.settings.schema import MODEL_KEYS, POOL_KEYS
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.md")])
+RUN_ELSEWHERE = {"rabbitmq.md", "django.md", "flask.md", "tracing.md", "debugging.md"}
+"""By test_rabbitmq.py and test_how_tos.py, which start what those examples need."""
+RUN_HERE = [page for page in PAGES if page.name not in RUN_ELSEWHERE]
 
 
 def blocks(page, language):
@@ -31,7 +34,7 @@ def has_its_own_app(page):
     return any(source.startswith("# shop.py") for source in blocks(page, "python"))
 
 
-@pytest.mark.parametrize("page", [*filter(has_its_own_app, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(has_its_own_app, RUN_HERE)], ids=lambda page: page.name)
 def test_a_page_with_its_own_app_runs(site, page):
     """Blocks before the app make its files. The README has only the framework that `make demo` installs."""
     sources = blocks(page, "python")
@@ -52,7 +55,9 @@ def test_the_other_pages_run_against_the_ready_made_app(ready_made):
     (site.folder / "footage").mkdir()
     photo = shutil.copy(ROOT / "tasks" / "samples" / "coffee.png", site.folder / "footage")
     Image.open(photo).convert("RGB").save(site.folder / "query.jpg")
-    run_each(site, [each for page in PAGES if not has_its_own_app(page) for each in blocks(page, "python")])
+    run_each(
+        site, [each for page in RUN_HERE if not has_its_own_app(page) for each in blocks(page, "python")]
+    )
     assert "coffee.png" in (site.folder / "hits.html").read_text()
 
 

@@ -1,0 +1,281 @@
+"""Every task option, setting, worker flag and signal of Celery, by whether a GPU task differs in it.
+
+The comparison is with an ordinary task under the prefork pool. docs/celery-options.md has the same table,
+and a test fails when Celery has a name that is neither there nor in `AS_UNDER_PREFORK`.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from celery import Task, signals
+from celery.app.defaults import DEFAULTS
+
+
+class Difference(NamedTuple):
+    text: str
+    options: Sequence[str] = ()
+    settings: Sequence[str] = ()
+    flags: Sequence[str] = ()
+    signals: Sequence[str] = ()
+    matters: Callable[[Any], bool] = bool
+    """Whether to warn of a value that is not Celery's default. A signal's value is True."""
+
+
+def _never(_: Any) -> bool:
+    return False
+
+
+def _if_off(value: Any) -> bool:
+    return value is False
+
+
+def _always(_: Any) -> bool:
+    return True
+
+
+DIFFERENCES = (
+    Difference(
+        "A call is acknowledged once its result is stored, whatever this says.",
+        options=["acks_late"],
+        settings=["task_acks_late"],
+        matters=_if_off,
+    ),
+    Difference(
+        "A call whose model process dies always runs again, and becomes a dead letter if it goes on killing "
+        "it.",
+        options=["reject_on_worker_lost"],
+        settings=["task_reject_on_worker_lost"],
+        matters=_if_off,
+    ),
+    Difference(
+        "A call whose model process dies runs again at once, and that is not one of its retries.",
+        options=["retry_on_worker_lost"],
+        settings=["task_retry_on_worker_lost"],
+    ),
+    Difference(
+        "A GPU task belongs to one app. Import it from there.",
+        options=["shared"],
+    ),
+    Difference(
+        "The worker reads its messages itself. Use the signal `task_received`.",
+        options=["Strategy"],
+        settings=["worker_consumer"],
+    ),
+    Difference(
+        "The class is used, but `execute` and `execute_using_pool` are not called, and `on_failure` gets "
+        "only the text of what the function raised. Use the task's own `on_failure`.",
+        options=["Request"],
+    ),
+    Difference(
+        "A GPU worker takes from queues, and binds none to an exchange. Use `queue=`, and give its workers "
+        "`-Q`.",
+        options=["exchange", "routing_key"],
+    ),
+    Difference(
+        "A route's priority counts, but its queue only if a worker of the model serves it with `-Q`.",
+        settings=["task_routes"],
+        matters=_never,  # The sender warns, since only it knows the route of a call.
+    ),
+    Difference(
+        "A GPU worker always serves its model's queues, and `-Q` adds to them.",
+        flags=["--queues"],
+        matters=_never,
+    ),
+    Difference(
+        "A GPU worker serves only its model's queues and those that `-Q` names. Use `-Q`.",
+        settings=["worker_direct"],
+        flags=["--exclude-queues"],
+    ),
+    Difference(
+        "Nothing is purged. Use `celery purge -Q gpu.MODEL`.",
+        flags=["--purge"],
+    ),
+    Difference(
+        "A GPU worker has one model process. For more, set the model's `replicas`. Of the flags, it takes "
+        "only `--concurrency=1` and `--pool=solo`.",
+        settings=["worker_concurrency", "worker_autoscaler", "worker_pool"],
+        flags=["--concurrency", "--autoscale", "--pool"],
+        matters=lambda value: isinstance(value, int | str) and value not in (0, 1, "1", "solo"),
+    ),
+    Difference(
+        "A GPU worker fetches the next batch and no more, and countdowns wait in Redis. Use `batch=`.",
+        settings=[
+            *("worker_prefetch_multiplier", "worker_disable_prefetch", "worker_eta_task_limit"),
+            *("worker_enable_prefetch_count_reduction", "worker_pool_putlocks"),
+        ],
+        flags=["--prefetch-multiplier", "--disable-prefetch", "--optimization"],
+        matters=lambda value: value not in (1, "fair", "default"),  # These ask for what it does anyway.
+    ),
+    Difference(
+        "A model process is always freshly executed, and its death is seen at once. To bound its start, set "
+        "the model's `load_timeout`.",
+        settings=["worker_pool_start_method", "worker_proc_alive_timeout", "worker_lost_wait"],
+        flags=["--pool-start-method"],
+        matters=lambda value: value not in ("fork", "spawn"),
+    ),
+    Difference(
+        "The model process is replaced after the batch that leaves it above the limit. A limit that it is "
+        "above as soon as it has loaded is passed over, with a warning.",
+        settings=["worker_max_memory_per_child"],
+        flags=["--max-memory-per-child"],
+        matters=_never,
+    ),
+    Difference(
+        "SIGTERM finishes the running batch, and SIGQUIT hands it back at once. Use SIGTERM.",
+        settings=["worker_soft_shutdown_timeout", "worker_enable_soft_shutdown_on_idle"],
+    ),
+    Difference(
+        "A GPU worker waits out an outage for as long as it lasts. Use `gpuworkers probe` to have it "
+        "restarted.",
+        settings=["broker_connection_retry", "broker_connection_max_retries", "broker_channel_error_retry"],
+        matters=lambda value: value is False or (type(value) is int and value > 0),
+    ),
+    Difference(
+        "A GPU worker exits if Redis is away as it starts. Have whatever runs it start it again.",
+        settings=["broker_connection_retry_on_startup"],
+    ),
+    Difference(
+        "Nothing is cancelled when a connection is lost. A call is handed on only if its worker's lease "
+        "runs out.",
+        settings=["worker_cancel_long_running_tasks_on_connection_loss"],
+    ),
+    Difference(
+        "`visibility_timeout` does not apply to GPU queues. A call is held for as long as its worker lives.",
+        settings=["broker_transport_options"],
+        matters=lambda options: "visibility_timeout" in (options or ()),
+    ),
+    Difference(
+        "A GPU worker always accepts JSON, even unsigned. Restrict who can write to its Redis.",
+        settings=["accept_content"],
+        matters=lambda accepted: not {"json", "application/json"} & set(accepted or ()),
+    ),
+    Difference(
+        "GPU queues take only protocol 2, and make a dead letter of any other message. Remove the setting.",
+        settings=["task_protocol"],
+    ),
+    Difference(
+        "Arguments are described briefly, with arrays by their shape. Pass `argsrepr=` and `kwargsrepr=`.",
+        settings=["task_repr_maxlevels"],
+        matters=_always,
+    ),
+    Difference(
+        "What a task prints goes to the worker's standard error, and what it logs has no colour. To reach "
+        "the log file, use `logging`.",
+        settings=["worker_redirect_stdouts", "worker_redirect_stdouts_level", "worker_log_color"],
+        flags=["--logfile"],
+    ),
+    Difference(
+        "It is sent in the worker, and again in each model process, with `model_process=True`.",
+        signals=["user_preload_options", "celeryd_init", "worker_init", "celeryd_after_setup"],
+        matters=_never,
+    ),
+    Difference(
+        "It is not sent, since a model process inherits nothing that would need closing. Use "
+        "`worker_process_init`.",
+        signals=["worker_before_create_process"],
+    ),
+    Difference(
+        "It is not sent. Such a message fails, and is kept. Use `gpuworkers dead`.",
+        signals=["task_unknown", "task_rejected"],
+    ),
+)
+
+AS_UNDER_PREFORK = {
+    "options": """
+        name bind base lazy filter abstract typing backend queue priority expires serializer compression
+        delivery_mode immediate mandatory time_limit soft_time_limit rate_limit ignore_result track_started
+        store_errors_even_if_ignored store_eager_result trail send_events throws resultrepr_maxsize
+        acks_on_failure_or_timeout acks_on_failure acks_on_timeout max_retries default_retry_delay
+        autoretry_for dont_autoretry_for retry_kwargs retry_backoff retry_backoff_max retry_jitter pydantic
+        pydantic_strict pydantic_context pydantic_dump_kwargs
+    """,
+    # A prefix stands for all the settings of one part, such as beat or a result backend.
+    "settings": """
+        beat_* control_* event_* arangodb_* azureblockblob_* cache_* cassandra_* cosmosdbsql_* couchbase_*
+        database_* elasticsearch_* gcs_* mongodb_* redis_* s3_* security_* enable_utc timezone imports
+        include broker_url broker_read_url broker_write_url broker_transport broker_host broker_port
+        broker_user broker_password broker_vhost broker_use_ssl broker_login_method broker_failover_strategy
+        broker_heartbeat broker_heartbeat_checkrate broker_connection_timeout broker_pool_limit
+        broker_pool_acquire_timeout broker_native_delayed_delivery_queue_type result_accept_content
+        result_backend result_backend_transport_options result_backend_always_retry
+        result_backend_max_retries result_backend_base_sleep_between_retries_ms
+        result_backend_max_sleep_between_retries_ms result_cache_max result_compression result_exchange
+        result_exchange_type result_expires result_chord_expires result_failure_expires result_persistent
+        result_extended result_serializer result_chord_retry_interval result_chord_join_timeout
+        task_acks_on_failure_or_timeout task_acks_on_failure task_acks_on_timeout task_always_eager
+        task_eager_propagates task_store_eager_result task_annotations task_compression task_serializer
+        task_queues task_queue_max_priority task_create_missing_queues task_create_missing_queue_type
+        task_create_missing_queue_exchange_type task_default_queue task_default_queue_type
+        task_default_exchange task_default_exchange_type task_default_routing_key task_default_delivery_mode
+        task_default_rate_limit task_default_priority task_inherit_parent_priority task_ignore_result
+        task_store_errors_even_if_ignored task_track_started task_publish_retry task_publish_retry_policy
+        task_remote_tracebacks task_send_sent_event task_time_limit task_soft_time_limit
+        task_allow_error_cb_on_chord_header worker_agent worker_deduplicate_successful_tasks
+        worker_detect_quorum_queues worker_disable_rate_limits worker_enable_remote_control
+        worker_hijack_root_logger worker_log_format worker_log_datefmt worker_task_log_format
+        worker_task_log_datefmt worker_max_tasks_per_child worker_pool_restarts worker_send_task_events
+        worker_state_db worker_timer worker_timer_precision
+    """,
+    "flags": """
+        --hostname --detach --statedb --loglevel --task-events --time-limit --soft-time-limit
+        --max-tasks-per-child --include --without-gossip --without-mingle --without-heartbeat
+        --heartbeat-interval --beat --schedule-filename --scheduler --pidfile --uid --gid --umask
+        --executable
+    """,
+    "signals": """
+        before_task_publish after_task_publish task_sent task_received task_prerun task_postrun task_success
+        task_retry task_failure task_internal_error task_revoked import_modules worker_process_init
+        worker_process_shutdown worker_ready worker_shutting_down worker_shutdown heartbeat_sent
+        setup_logging after_setup_logger after_setup_task_logger beat_init beat_embedded_init
+        eventlet_pool_started eventlet_pool_preshutdown eventlet_pool_postshutdown eventlet_pool_apply
+    """,
+}
+
+_FLAGS_OF_SETTINGS = {
+    "--concurrency": "worker_concurrency",
+    "--prefetch-multiplier": "worker_prefetch_multiplier",
+}
+"""Celery fills these in from the setting where they are not given."""
+
+
+def warn_of_options(task: str, options: Mapping[str, Any]) -> None:
+    """Where a task is declared. The warning points at the caller's caller."""
+    for difference in DIFFERENCES:
+        for name in options.keys() & difference.options:
+            if _option_matters(difference, name, options[name]):
+                warnings.warn(f"{task}: {name}= differs for a GPU task. {difference.text}", stacklevel=3)
+
+
+def differences_in_use(app: Any, tasks: Sequence[str], flags: Mapping[str, Any]) -> list[str]:
+    """A line for each difference that a worker's settings, flags, signal handlers or tasks run into."""
+    return [
+        f"A GPU worker differs in {', '.join(names)}. {difference.text}"
+        for difference in DIFFERENCES
+        if (names := list(_names_in_use(difference, app, tasks, flags)))
+    ]
+
+
+def _names_in_use(
+    difference: Difference, app: Any, tasks: Sequence[str], flags: Mapping[str, Any]
+) -> Iterator[str]:
+    for name in difference.settings:
+        if name in DEFAULTS and (value := app.conf[name]) != DEFAULTS[name] and difference.matters(value):
+            yield name
+    for flag in difference.flags:
+        value = flags.get(flag.removeprefix("--").replace("-", "_"))
+        is_given = value and not (flag in _FLAGS_OF_SETTINGS and value == app.conf[_FLAGS_OF_SETTINGS[flag]])
+        if is_given and difference.matters(value):
+            yield flag
+    for name in difference.signals:
+        if getattr(signals, name).receivers and difference.matters(True):
+            yield f"the signal {name}"
+    # An option may also come from a base class, or from `task_annotations`.
+    for name in difference.options:
+        for task in tasks:
+            if _option_matters(difference, name, getattr(app.tasks[task], name, None)):
+                yield f"{name} of {task}"
+
+
+def _option_matters(difference: Difference, name: str, value: Any) -> bool:
+    return bool(value != getattr(Task, name, None)) and difference.matters(value)
