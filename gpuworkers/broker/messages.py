@@ -14,8 +14,9 @@ from uuid import UUID
 
 import msgspec
 from kombu import Message
-from kombu.serialization import registry
 from kombu.utils import json as kombu_json
+
+from ..upstream.message import QuickMessage
 
 SENT_HEADER = "gpuworkers_sent"
 """When it was sent, in seconds since the epoch."""
@@ -29,6 +30,9 @@ COST_HEADER = "gpuworkers_cost"
 TIMINGS_FIELD = "gpuworkers_timings"
 """Not a header: a worker sets it on the request, as the fields of `Timings`, before it stores an ending."""
 
+_JSON = {"content-type": "application/json", "content-encoding": "utf-8"}
+_PICKLE = {"content-type": "application/x-python-serialize", "content-encoding": "binary"}
+
 PayloadHeader = tuple[
     Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{32}$")],
     Annotated[str, msgspec.Meta(pattern="^[^\\0\\ud800-\\udbff]+$")],  # Text that could be a path.
@@ -41,7 +45,7 @@ class Chunk(TypedDict):
     version: int
     stream: str
     first: int
-    """The place of the first row in the whole input."""
+    """The number of its first row in the stream. The others follow on."""
     count: NotRequired[int]
     """How many rows it has, for a worker that cannot decode them."""
     live: NotRequired[bool]
@@ -64,16 +68,6 @@ class History(TypedDict, total=False):
     events: list[str]
 
 
-class _Message(Message):
-    def _decode(self) -> Any:
-        """kombu takes ten times as long over plain JSON, since it looks for its own types in every object."""
-        is_stock_json = registry._decoders.get(self.content_type) is kombu_json.loads
-        if is_stock_json and isinstance(self.body, bytes) and b"__type__" not in self.body:
-            with suppress(msgspec.DecodeError, UnicodeError):
-                return msgspec.json.decode(self.body)
-        return super()._decode()
-
-
 @dataclass(slots=True)
 class Stored:
     """One element of a queue, parsed."""
@@ -91,7 +85,7 @@ class Stored:
         return cls(fields)
 
     @classmethod
-    def build(cls, headers: dict[str, Any], body: str, queue: str, priority: int) -> "Stored":
+    def build(cls, headers: dict[str, Any], body: str | bytes, queue: str, priority: int) -> "Stored":
         properties = {
             "body_encoding": "base64",
             "correlation_id": headers["id"],
@@ -114,9 +108,10 @@ class Stored:
     def with_history(self, history: Mapping[str, Any]) -> "Stored":
         return Stored(self.fields | {"history": {**self.history, **history}})
 
-    def with_body(self, body: str, **headers: Any) -> "Stored":
-        content = {"content-type": "application/json", "content-encoding": "utf-8"}
-        encoded = base64.b64encode(body.encode()).decode()
+    def with_body(self, body: str | bytes, **headers: Any) -> "Stored":
+        """`body` is JSON as text, or a pickle."""
+        content = _JSON if isinstance(body, str) else _PICKLE
+        encoded = base64.b64encode(body.encode() if isinstance(body, str) else body).decode()
         return Stored(self.fields | content | {"body": encoded, "headers": self.fields["headers"] | headers})
 
     def afresh(self) -> "Stored":
@@ -149,7 +144,7 @@ class Stored:
         if self.lost_leases or "events" in self.history:
             delivery_info = delivery_info | {"redelivered": True}
         body = fields["body"]
-        return _Message(
+        return QuickMessage(
             base64.b64decode(body) if properties.get("body_encoding") == "base64" else body,
             content_type=fields.get("content-type"),
             content_encoding=fields.get("content-encoding"),

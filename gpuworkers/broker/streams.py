@@ -1,4 +1,4 @@
-"""The Redis side of `imap`: chunks go out on the shared queue, and replies come back on a list."""
+"""The Redis side of live calls and `imap`: chunks go out on the queues, and replies come back on a list."""
 
 import base64
 import json as plain_json
@@ -16,7 +16,8 @@ from kombu.utils import json
 from ..errors import PayloadError
 from ..values.envelope import Packer, brief, exception_argument
 from .connection import Broker, lua
-from .keys import BULK_PRIORITY, shared_queue
+from .outbox import Outbox, Outgoing
+from .parcels import Parcel, send_parcels
 from .payloads import Payloads, Reference
 
 T = TypeVar("T")
@@ -24,6 +25,10 @@ T = TypeVar("T")
 FORMAT_VERSION = 1
 STREAM_SECONDS = 120
 """How long a stream, its replies and its payloads outlive a sender that has stopped renewing them."""
+REPLIES_AT_ONCE = 64
+
+Sent = tuple[str, Outgoing]
+"""A model, and a message that was sent to it."""
 
 _VERSION_AND_FIRST = re.compile(rb"\[(\d+), ?(\d+),")
 _ReplyFields = tuple[int, list[Any], dict[str, Any], float, tuple[str, str] | None]
@@ -43,48 +48,56 @@ class Reply:
 
 
 class Stream:
-    """The sender's end. It belongs to the thread that iterates, but any thread may call `renew`."""
+    """The sender's end. One thread may receive while another sends or verifies, and any may `renew`."""
 
-    def __init__(self, broker: Broker, model: str) -> None:
+    def __init__(self, broker: Broker, payloads: Payloads) -> None:
         self.id = uuid.uuid4().hex
         self.seconds = STREAM_SECONDS
+        self.seems_intact = True
+        """It turns false when a send or a reply has been lost. Both ends count the sends."""
+        self._broker = broker
+        self._payloads = payloads
         self._redis = broker.redis
-        self._queue = broker.keys.list_for(shared_queue(model), BULK_PRIORITY)
         self._marker = broker.keys("stream", self.id)
         self._replies = broker.keys("replies", self.id)
-        self._members = broker.keys("members", model)
         self._sends = 0
-        self._intact = True
 
-    def send(self, message: bytes, replacing: bytes | None = None) -> int:
-        """Returns how many workers the model has."""
-        transaction = self._redis.pipeline()
-        transaction.incr(self._marker).expire(self._marker, self.seconds).hlen(self._members)
-        if replacing is not None:
-            transaction.lrem(self._queue, 1, replacing)
-        sends, _, workers, *_ = transaction.lpush(self._queue, message).execute()
-        self._intact &= sends == self._sends + 1
-        self._sends = sends
-        return int(workers)
+    def send(self, parcels: Sequence[Parcel], replaced: Sequence[Sent], counting: str | None) -> int:
+        """Returns how many workers the model `counting` has."""
+        transaction = self._redis.pipeline().incr(self._marker).expire(self._marker, self.seconds)
+        if counting is not None:
+            transaction.hlen(self._broker.keys("members", counting))
+        self._stage_withdrawals(transaction, replaced)
+        replies = send_parcels(self._broker, self._payloads, parcels, transaction)
+        self._counted(replies[0], expected=self._sends + 1)
+        return 0 if counting is None else int(replies[2])
 
-    def receive(self, timeout: float) -> Reply | None:
-        """With a timeout of zero, it does not wait."""
+    def receive(self, timeout: float, spent: Sequence[Reference]) -> list[Reply]:
+        """Remove the payloads in `spent`, and take the replies that have come, in one round trip.
+
+        With a timeout of zero, it does not wait.
+        """
+        pipeline = self._redis.pipeline(transaction=False)
+        self._payloads.stage_keep(pipeline, spent, 0)
         if timeout:
-            text = (self._redis.blpop([self._replies], timeout) or (None, None))[1]
-        else:
-            text = self._redis.lpop(self._replies)
-        if text is None:
-            return None
-        reply = _parse(text)
-        self._intact &= reply is not None
-        return reply
+            pipeline.blpop([self._replies], timeout)
+        *earlier, texts = pipeline.lpop(self._replies, REPLIES_AT_ONCE).execute()
+        first = earlier[-1][1:] if timeout and earlier[-1] else ()
+        replies = list(map(_parse, [*first, *(texts or ())]))
+        if not all(replies):
+            self.seems_intact = False
+        return [reply for reply in replies if reply]
 
-    def is_intact(self) -> bool:
-        """False if a send or a reply has been lost since this was last asked. Both ends count the sends."""
-        sends = int(self._redis.get(self._marker) or 0)
-        intact = self._intact and sends == self._sends
-        self._sends, self._intact = sends, True
-        return intact
+    def verify(self) -> None:
+        """Ask whether Redis still knows of every send."""
+        self._counted(int(self._redis.get(self._marker) or 0), expected=self._sends)
+
+    def withdraw(self, messages: Sequence[Sent]) -> list[bool]:
+        """Returns whether each was removed, since no worker had taken it."""
+        pipeline = self._redis.pipeline(transaction=False)
+        places = self._stage_withdrawals(pipeline, messages)
+        replies = pipeline.execute()
+        return [bool(replies[place]) for place in places]
 
     def renew(self) -> list[Reference]:
         """Keep the stream open, and return the payloads of the replies that wait to be read."""
@@ -92,13 +105,25 @@ class Stream:
         transaction.expire(self._marker, self.seconds).expire(self._replies, self.seconds)
         return _payloads_of(transaction.execute()[0])
 
-    def close(self, unanswered: Iterable[bytes]) -> list[Reference]:
+    def close(self, unanswered: Sequence[Sent]) -> list[Reference]:
         """Withdraw the messages that no worker has taken, and return the payloads of the unread replies."""
         transaction = self._redis.pipeline()
         transaction.lrange(self._replies, 0, -1).delete(self._marker, self._replies)
-        for message in unanswered:
-            transaction.lrem(self._queue, 1, message)
+        self._stage_withdrawals(transaction, unanswered)
         return _payloads_of(transaction.execute()[0])
+
+    def _counted(self, sends: int, *, expected: int) -> None:
+        self._sends = sends
+        if sends != expected:
+            self.seems_intact = False
+
+    def _stage_withdrawals(self, pipeline: Any, messages: Sequence[Sent]) -> list[int]:
+        """Returns where each one's reply will be."""
+        places = []
+        for model, outgoing in messages:
+            Outbox(self._broker, model).withdraw(pipeline, outgoing)
+            places.append(len(pipeline) - 1)
+        return places
 
 
 def describe_error(error: BaseException) -> dict[str, Any]:
@@ -128,6 +153,12 @@ def _or_else(make: Callable[[], T], otherwise: T) -> T:
 def encode_value(packed: Any, *, pickled: bool) -> str:
     """One value of a reply as text. It raises for one that cannot be sent."""
     return base64.b64encode(pickle.dumps(packed)).decode() if pickled else str(json.dumps(packed))
+
+
+def decode_pickled(text: str, *, allowed: bool) -> Any:
+    if not allowed:
+        raise ValueError("it is a pickle, and result_serializer is not")
+    return pickle.loads(base64.b64decode(text))
 
 
 def send_reply(broker: Broker, payloads: Payloads, stream: str, reply: Reply) -> None:

@@ -1,25 +1,32 @@
-"""One message's worth of an `imap`: its items as they were read, and what became of each."""
+"""One message's worth of live calls or of an `imap`: its rows as they were given, and who waits for each."""
 
-from collections.abc import Callable, Mapping
+import math
+import pickle
+import time
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from kombu.utils.json import JSONEncoder
 
 from ..broker.outage import is_outage
-from ..broker.payloads import Reference
-from ..broker.streams import Reply, undecodable
+from ..broker.outbox import Outgoing
+from ..broker.streams import Reply, decode_pickled, undecodable
+from ..declarations import TaskSpec
 from ..errors import BrokerError, PayloadError
 from ..settings.units import MiB
 from ..values.capture import is_immutable
-from ..values.envelope import Packer
+from ..values.envelope import Packer, brief
 
 Row = tuple[Any, ...]
+Answers = list[tuple[Any, Any]]
+"""Tickets, each with the value of its row or a `Failure`."""
 
 FULL_BYTES = 32 * MiB
 
 _encode = JSONEncoder().encode
+_NOBODY = object()
 
 
 @dataclass(frozen=True)
@@ -27,81 +34,153 @@ class Failure:
     error: BaseException
 
 
-class Chunk:
-    """Holds its rows encoded, since the input may change an object that it has yielded. It does no I/O."""
+class Terms(NamedTuple):
+    """What rows must have in common to share a message, beside their length and their rough cost."""
 
-    def __init__(self, first: int, packer: Packer) -> None:
+    task: str
+    most_rows: int
+    priority: int
+    pickled: bool
+    """Whether the task's serializer is pickle."""
+    bulk: bool = False
+    """They are of an `imap`."""
+    queue: str | None = None
+    routed_queue: str | None = None
+    """From `task_routes`, so that it counts only if a worker serves it."""
+    deadline: float | None = None
+    """Its length in seconds."""
+    keywords: Hashable = None
+    """Equal only where the keyword arguments are."""
+    tenant: str | None = None
+
+
+class Chunk:
+    """Holds its rows encoded, since a caller may go on to change what it passed. It does no I/O.
+
+    One thread at a time adds rows. After that, any may answer a row or give it up, and only the first counts.
+    """
+
+    def __init__(self, spec: TaskSpec, terms: Terms, first: int, packer: Packer) -> None:
+        self.spec = spec
+        self.terms = terms
         self.first = first
+        """The number of its first row in the stream. Replies name rows by those numbers."""
         self.count = 0
+        self.cost = 0.0
+        """The largest among its rows."""
         self.packer = packer
-        self.message: bytes | None = None
-        self.payload: Reference | None = None
+        self.tickets: dict[int, Any] = {}
+        """Whatever stands for the caller of each row that is unanswered, by the row's place in the chunk."""
+        self.label = ""
+        """What logs and monitors show in the place of its arguments."""
+        self.kwargs_label = "{}"
+        self.shares_batches = not terms.bulk
+        self.expires: float | None = None
+        """The latest of its rows' deadlines, by the monotonic clock."""
+        self.outgoing: Outgoing | None = None
+        """Set once Redis may have it."""
+        self.accepted = False
         self.doubted = False
         """It has been sent again once, because a payload was missing."""
-        self.outcomes: dict[int, Any] = {}
-        """By place in the whole input. A crash splits a chunk, so they may come in parts, or twice."""
-        self._rows: list[str | list[Any]] = []
-        """As JSON. A row of plain values cannot change, and is quicker to encode with the others."""
-        self._kwargs = "{}"
-
-    @property
-    def places(self) -> range:
-        return range(self.first, self.first + self.count)
-
-    @property
-    def full(self) -> bool:
-        return self.packer.size >= FULL_BYTES
+        self._rows: list[Any] = []
+        """Encoded. A row of plain values cannot change, and is quicker to encode with the others."""
+        self._kwargs: Any = None
 
     @property
     def done(self) -> bool:
-        return len(self.outcomes) == self.count
+        return not self.tickets
 
     @property
-    def body(self) -> str:
+    def body(self) -> str | bytes:
+        """JSON as text, or a pickle."""
+        if self.terms.pickled:
+            return pickle.dumps(([list(map(pickle.loads, self._rows))], pickle.loads(self._kwargs), {}))
         runs = groupby(self._rows, key=type)
         rows = ", ".join(
             ", ".join(map(str, run)) if kind is str else _encode([*run])[1:-1] for kind, run in runs
         )
         return f"[[[{rows}]], {self._kwargs}, {{}}]"
 
-    def add(self, row: Row, kwargs: Mapping[str, Any]) -> bool:
-        """Returns False if the row needs a chunk of its own: it is large, or it cannot be sent.
+    def has_room(self, cost: float) -> bool:
+        if self.count >= self.terms.most_rows or self.packer.size >= FULL_BYTES:
+            return False
+        budget = self.spec.max_cost
+        return budget is None or max(cost, self.cost) * self.spec.padded_length(self.count + 1) <= budget
 
-        The first row is always taken. If it cannot be sent, the chunk is then done, with that error.
-        """
-        parts, size = len(self.packer.parts), self.packer.size
+    def add(self, row: Row, kwargs: Mapping[str, Any], cost: float, ticket: object) -> bool:
+        """False if the row is so large that it needs a chunk of its own. Raises if it cannot be encoded."""
+        packer = self.packer
+        parts, size = len(packer.parts), packer.size
+        encode = pickle.dumps if self.terms.pickled else _encode
         try:
             if not self.count:
-                self._kwargs = _encode(self.packer.pack_call((), kwargs)[1])
-            packed = [self.packer.pack(value) for value in row]
-            kept = packed if is_immutable(packed) else _encode(packed)
-        except Exception as error:
-            if not self.count:
-                self.count, self.outcomes = 1, {self.first: Failure(error)}
-                return True
-        else:
-            if not self.count or self.packer.size - size < FULL_BYTES:
-                self._rows.append(kept)
-                self.count += 1
-                return True
-        self.packer.keep_parts(parts)
-        return False
+                self._kwargs, self.kwargs_label = encode(packer.pack_call((), kwargs)[1]), brief(kwargs)
+            packed = list(map(packer.pack, row))
+            kept = packed if is_immutable(packed) and not self.terms.pickled else encode(packed)
+        except BaseException:
+            packer.keep_parts(parts)
+            raise
+        if self.count and packer.size - size >= FULL_BYTES:
+            packer.keep_parts(parts)
+            return False
+        self._rows.append(kept)
+        self.tickets[self.count] = ticket
+        self.count += 1
+        if cost > self.cost:
+            self.cost = cost
+        if self.terms.deadline is not None:
+            self.expires = time.monotonic() + self.terms.deadline
+        return True
 
-    def record(self, first: int, outcomes: list[Any]) -> None:
-        """An item's first outcome stands."""
-        self.outcomes = dict(zip(range(first, self.places.stop), outcomes, strict=False)) | self.outcomes
+    def answer(self, first: int, outcomes: Iterable[Any]) -> Answers:
+        """For rows from the number `first` on. After a crash they may come in parts, or twice."""
+        take = self.tickets.pop
+        return [
+            (ticket, outcome)
+            for place, outcome in enumerate(outcomes, first - self.first)
+            if (ticket := take(place, _NOBODY)) is not _NOBODY
+        ]
 
-    def fail(self, error: Exception) -> None:
-        self.record(self.first, [Failure(error)] * self.count)
+    def fail(self, error: BaseException) -> Answers:
+        return self.answer(self.first, [Failure(error)] * self.count)
+
+
+class Chunker:
+    """Sorts rows into chunks, and numbers them for one stream. One thread at a time uses it."""
+
+    def __init__(self, packer: Callable[[], Packer]) -> None:
+        self._packer = packer
+        self._next = 0
+        self._filling: dict[Hashable, Chunk] = {}
+        self.chunks: list[Chunk] = []
+
+    def add(self, spec: TaskSpec, terms: Terms, row: Row, kwargs: Mapping[str, Any], ticket: object) -> Chunk:
+        """Returns the chunk that has the row as its last. If it cannot be sent, nothing changes."""
+        cost = spec.cost_of(spec.row(row, kwargs)) if spec.cost else 0.0
+        key = (terms, len(row), cost and math.frexp(cost)[1])  # Costs within a factor of two.
+        chunk = self._filling.get(key)
+        if chunk is None or not chunk.has_room(cost) or not chunk.add(row, kwargs, cost, ticket):
+            chunk = Chunk(spec, terms, self._next, self._packer())
+            chunk.add(row, kwargs, cost, ticket)
+            self._next += terms.most_rows
+            self._filling[key] = chunk
+            self.chunks.append(chunk)
+        return chunk
+
+    def take(self) -> list[Chunk]:
+        """The chunks so far, oldest first. No more rows are added to them."""
+        taken, self.chunks = self.chunks, []
+        self._filling.clear()
+        return taken
 
 
 def outcomes_of(
-    reply: Reply, chunk: Chunk, unpack: Callable[[Any], Any], to_exception: Callable[[Any], Any]
+    reply: Reply, chunk: Chunk, unpack: Callable[[Any], Any], app: Any, *, may_unpickle: bool
 ) -> list[Any]:
-    """A value or a `Failure` for each item from `reply.first` on. One that cannot be decoded fails alone."""
+    """A value or a `Failure` for each row from `reply.first` on. One that cannot be decoded fails alone."""
 
     def failure(described: Any) -> Failure:
-        raised = to_exception(described)
+        raised = app.backend.exception_to_python(described)
         raised.add_note(f"In the worker:\n{described['traceback'].rstrip()}")
         return Failure(raised)
 
@@ -109,7 +188,7 @@ def outcomes_of(
         try:
             if reply.errors and str(place) in reply.errors:
                 return failure(reply.errors[str(place)])
-            return unpack(value)
+            return unpack(decode_pickled(value, allowed=may_unpickle) if reply.pickled else value)
         except PayloadError as error:
             return Failure(error)
         except Exception as error:

@@ -2,8 +2,8 @@
 
 import base64
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -22,10 +22,15 @@ from ..broker.parcels import Parcel, send_parcels
 from ..broker.payloads import GRACE_SECONDS
 from ..errors import BrokerError
 from ..runtime import Runtime
+from ..settings.units import MiB
+from ..upstream.sending import NoConnection, event_dispatcher
 from ..values.envelope import Packer
 from .router import clamp_priority
 
 T = TypeVar("T")
+
+ROUND_MESSAGES = 64
+ROUND_BYTES = 4 * MiB
 
 held_parcels: ContextVar[list[Parcel] | None] = ContextVar("held_parcels", default=None)
 """Where messages collect, in place of being sent, for whoever set it to send together."""
@@ -37,6 +42,25 @@ _encode = JSONEncoder().encode
 
 class SendError(BrokerError, OperationalError):
     """Also what stock Celery raises, which callers may already catch."""
+
+
+def retry_policy(app: Any) -> Mapping[str, Any] | None:
+    conf = app.conf
+    return conf.task_publish_retry_policy if conf.task_publish_retry else None
+
+
+def in_rounds(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    """Cut what is to be sent into round trips, none of which holds Redis or a timeout up for long."""
+    together: list[T] = []
+    total = 0
+    for item in items:
+        together.append(item)
+        total += size(item)
+        if len(together) >= ROUND_MESSAGES or total >= ROUND_BYTES:
+            yield together
+            together, total = [], 0
+    if together:
+        yield together
 
 
 def with_retries(runtime: Runtime, send: Callable[[], T], policy: Mapping[str, Any] | None) -> T:
@@ -66,15 +90,6 @@ def publish(runtime: Runtime, parcels: Sequence[Parcel], policy: Mapping[str, An
         raise
 
 
-class _NoConnection:
-    """All that Celery asks of a producer's connection while it sends a task."""
-
-    recoverable_connection_errors = ()
-
-    def _reraise_as_library_errors(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-
 @dataclass(slots=True)
 class OutboxProducer:
     """Publishes one task, in the form that kombu's Redis transport would have given it."""
@@ -86,7 +101,7 @@ class OutboxProducer:
     tenant: str | None
     max_waiting: int | None
 
-    connection = _NoConnection()
+    connection = NoConnection()
 
     def publish(
         self,
@@ -152,4 +167,4 @@ class SentEvents:
 
     def publish(self, kind: str, fields: dict[str, Any], _producer: object, **options: Any) -> None:
         with self._app.producer_or_acquire() as producer:
-            self._app.amqp._event_dispatcher.publish(kind, fields, producer, **options)
+            event_dispatcher(self._app).publish(kind, fields, producer, **options)

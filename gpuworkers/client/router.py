@@ -2,7 +2,6 @@
 
 import logging
 import math
-import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -42,11 +41,13 @@ def clamp_priority(priority: Any) -> int:
 
 
 class Router:
-    """Takes the place of Celery's router for GPU tasks. Any thread may use it."""
+    """Takes the place of Celery's router for GPU tasks.
+
+    Any thread may use it. It has no lock, which a fork could catch held: a race only blurs an estimate.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._lock = threading.Lock()
         self._routes: dict[str, Routes] = {}
         self._refreshed: dict[str, float] = {}
         self._extra_queues: dict[str, tuple[float, set[str]]] = {}
@@ -54,16 +55,16 @@ class Router:
 
     def route(self, options: dict[str, Any], name: str, args: Any, kwargs: Any, task: Any) -> dict[str, Any]:
         """Called by `send_task`. A queue that the call or the task names wins over all else."""
-        model = self._runtime.tasks[name].model
+        spec = self._runtime.tasks[name]
+        model = spec.model
         self.refresh(model)
         routed, priority = self.from_task_routes(name, args, kwargs, options, task)
         if options.get("priority") is None and priority is not None:
             options["priority"] = priority
         queue = self._named_by(options) or self.if_served(name, routed)
-        # Card queues are for ordinary calls. Priorities are honoured across cards only in the shared one.
-        if not (queue or options.get("priority")) and model in self._routes:
-            with self._lock:
-                queue = self._routes[model].choose(time.monotonic())
+        # Card queues are for ordinary calls. Priorities and turns hold across cards only in the shared one.
+        if not (queue or options.get("priority") or spec.fair_by) and model in self._routes:
+            queue = self._routes[model].choose(time.monotonic())
         return options | {"queue": queue_named(queue or shared_queue(model)), "exchange": None}
 
     def from_task_routes(

@@ -20,9 +20,12 @@ from ..declarations import TaskSpec
 from ..errors import BrokerError
 from ..runtime import Runtime
 from ..values.envelope import Packed, Packer, brief, escape, is_reference, open_marked, pack_inline
-from .calls import checked_deadline, max_waiting, tenant_of
+from .awaited import AwaitedTasks
+from .calls import Deadline, checked_deadline, max_waiting, tenant_of
+from .live import LiveCalls
 from .producer import OutboxProducer, SendError, SentEvents
 from .router import Router
+from .waiting import PerProcess
 
 _SIGNATURE_OPTIONS = ("chain", "chord", "link", "link_error")
 _POSITIONAL_OPTIONS = tuple(inspect.signature(Celery.send_task).parameters)[4:-1]
@@ -41,8 +44,10 @@ class Sender:
 
     def __init__(self, runtime: Runtime) -> None:
         self.router = Router(runtime)
+        self.live_calls = PerProcess(lambda: LiveCalls(runtime))
+        self.awaited_tasks = PerProcess(lambda: AwaitedTasks(runtime))
         self._runtime = runtime
-        self._send_task: Callable[..., Any] = runtime.app.send_task
+        self._own_send_task: Callable[..., Any] | None = vars(runtime.app).get("send_task")
         self._events = SentEvents(runtime.app)
         self._workflow = _Workflow()
 
@@ -55,6 +60,12 @@ class Sender:
             result = self._send_ordinary(name, args, kwargs, options)
         self._workflow.root = options.get("root_id")
         return result
+
+    def _send_task(self, *args: Any, **options: Any) -> Any:
+        """Celery's, looked up each time, since Sentry and the like may patch it after the pool is made."""
+        if self._own_send_task is not None:
+            return self._own_send_task(*args, **options)
+        return type(self._runtime.app).send_task(self._runtime.app, *args, **options)
 
     def _send_gpu_task(self, spec: TaskSpec, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
         runtime, started = self._runtime, time.monotonic()
@@ -93,7 +104,7 @@ class Sender:
         finally:
             sending_to_gpu.reset(flag)
         if seconds:
-            result._deadline = started + seconds
+            result._deadline = Deadline(spec.name, seconds, started + seconds)
         return result
 
     def _follows_accepted_work(self, options: dict[str, Any]) -> bool:

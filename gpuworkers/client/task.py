@@ -1,24 +1,24 @@
 """The Celery task that `@gpu.task` makes."""
 
 import asyncio
-import contextlib
-import uuid
 from collections.abc import Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, TypeVar, cast, overload
 
 from celery import Task
 
-from ..broker.connection import REDIS_ERRORS
 from ..broker.keys import is_routed_queue
 from ..runtime import runtime_of
 from ..values.envelope import Packer
 from .body import as_delivered
+from .calls import CallOptions, checked_deadline, checked_priority
 from .canvas import mark_later_steps
 from .imap import imap
 from .result import EagerGpuResult, GpuResult
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_NO_OPTIONS = CallOptions()
 
 
 class GpuTask(Task, Generic[P, R]):
@@ -29,22 +29,33 @@ class GpuTask(Task, Generic[P, R]):
         def delay(self, *args: P.args, **kwargs: P.kwargs) -> GpuResult[R]: ...
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> GpuResult[R]:
+        """Celery's, with one more option: `deadline`, in seconds from now."""
         if self.app.conf.task_always_eager:
-            call = as_delivered(runtime_of(self.app), Packer(None).pack_call(args or (), kwargs or {}))
+            runtime = runtime_of(self.app)
+            checked_deadline(options.pop("deadline", None))
+            if (spec := runtime.tasks[self.name]).cost:
+                spec.cost_of(spec.row(args or (), kwargs or {}))
+            call = as_delivered(runtime, Packer(None).pack_call(args or (), kwargs or {}))
             eager = self.apply(*call, **options)
             eager.__class__ = EagerGpuResult
             return cast("GpuResult[R]", eager)
         return cast("GpuResult[R]", super().apply_async(args, kwargs, *more, **options))
 
-    async def acall(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Send one call without blocking the event loop, and await its value. Cancelling revokes it."""
-        task_id = str(uuid.uuid4())
-        try:
-            result = await asyncio.to_thread(self.apply_async, args, kwargs, task_id=task_id)
-            return await result.aget()
-        except asyncio.CancelledError:
-            asyncio.get_running_loop().run_in_executor(None, self._revoke, task_id)
-            raise
+    def infer(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Make one live call and wait for its value. It is quick, since it has no id, state or events."""
+        return Calls(self, _NO_OPTIONS).infer(*args, **kwargs)
+
+    async def ainfer(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """`infer` for asyncio. Cancelling takes the call back, if no worker has it yet."""
+        return await Calls(self, _NO_OPTIONS).ainfer(*args, **kwargs)
+
+    async def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Send an ordinary task without blocking the loop, and await its value. Cancelling revokes it."""
+        return await Calls(self, _NO_OPTIONS).acall(*args, **kwargs)
+
+    def using(self, *, deadline: float | str | None = None, priority: int | None = None) -> "Calls[P, R]":
+        """`infer`, `ainfer` and `acall` with a deadline in seconds, or a priority from 0 (first) to 9."""
+        return Calls(self, CallOptions(checked_deadline(deadline), checked_priority(priority)))
 
     @overload
     def imap(
@@ -101,7 +112,33 @@ class GpuTask(Task, Generic[P, R]):
             del signature.options["queue"]
         return signature
 
-    def _revoke(self, task_id: str) -> None:
-        if not self.app.conf.task_always_eager:
-            with contextlib.suppress(*REDIS_ERRORS):
-                self.app.control.revoke(task_id)
+
+class Calls(Generic[P, R]):
+    """What `using` returns. It may be kept, and used from any thread."""
+
+    __slots__ = ("_options", "_task")
+
+    def __init__(self, task: GpuTask[P, R], options: CallOptions) -> None:
+        self._task = task
+        self._options = options
+
+    def infer(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        task = self._task
+        if task.app.conf.task_always_eager:
+            return task.apply_async(args, kwargs).get(disable_sync_subtasks=False)
+        value: R = task.app.send_task.live_calls().call(task, self._options, args, kwargs)
+        return value
+
+    async def ainfer(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        task = self._task
+        if task.app.conf.task_always_eager:
+            return await asyncio.to_thread(self.infer, *args, **kwargs)
+        value: R = await task.app.send_task.live_calls().acall(task, self._options, args, kwargs)
+        return value
+
+    async def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        task = self._task
+        if task.app.conf.task_always_eager:
+            return await asyncio.to_thread(self.infer, *args, **kwargs)
+        value: R = await task.app.send_task.awaited_tasks().acall(task, self._options, args, kwargs)
+        return value

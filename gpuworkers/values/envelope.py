@@ -111,6 +111,11 @@ def is_reference(value: Any) -> bool:
     return isinstance(value, dict) and value.keys() >= {MARK, "type", "payload", "where", "span"}
 
 
+def may_refer(encoded: bytes) -> bool:
+    """False if unpacking what a serializer wrote will read no payload."""
+    return b"span" in encoded and MARK.encode() in encoded
+
+
 class Packer:
     """Packs the values of one message, and collects the bytes that go by reference. One thread uses it."""
 
