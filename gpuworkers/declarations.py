@@ -2,7 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Generator, Mapping, Sequence, Set
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
 from inspect import Parameter
@@ -171,13 +172,16 @@ class TaskSpec:
         cost = self.cost(*row[: self._cost_arity])
         if not isinstance(cost, Real) or not 0 <= float(cost) < math.inf:
             raise TypeError(f"cost= of {self.name} must return a number from 0 up, not {cost!r:.80}.")
-        if self.max_cost is not None and cost * self.padded_length(1) > self.max_cost:
+        if not self.within_budget(1, float(cost)):
             padding = f" in a batch of {self.padded_length(1)}" * (self.padded_length(1) > 1)
             raise PayloadError(
                 f"This call of {self.name} costs {cost * self.padded_length(1):g}{padding}, above its "
                 f"max_cost of {self.max_cost:g}. Send a smaller input, or raise max_cost."
             )
         return float(cost)
+
+    def within_budget(self, items: int, largest_cost: float) -> bool:
+        return self.max_cost is None or self.padded_length(items) * largest_cost <= self.max_cost
 
     def tenant_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
         """One call's value of the `fair_by` parameter."""
@@ -224,26 +228,56 @@ class TaskSpec:
     def call(
         self, task: object, model: object, rows: Sequence[tuple[Any, ...]], shared: Mapping[str, Any]
     ) -> Sequence[Any]:
-        """One call of the function, giving a value for each row. Without `batch` there is one row."""
+        """One call of the function, giving a value for each row. Without `batch` there is one row.
+
+        A generator's value is the list of its parts, or the first exception that it yields for that row.
+        """
+        if self.streams:
+            steps = list(self.steps(task, model, rows, shared))
+            columns = ([step[place] for step in steps if place in step] for place in range(len(rows)))
+            return [next((p for p in parts if isinstance(p, Exception)), parts) for parts in columns]
+        returned = self._invoke(task, model, rows, shared)
+        return [returned] if self.batch is None else self._for_each_item(returned, len(rows))
+
+    def steps(
+        self, task: object, model: object, rows: Sequence[tuple[Any, ...]], shared: Mapping[str, Any]
+    ) -> Generator[dict[int, Any], None, None]:
+        """For each yield of a generator, the parts by their row's place. In a batch, None is no part."""
+        with closing(self._invoke(task, model, rows, shared)) as generator:
+            for step in generator:
+                if self.batch is None:
+                    yield {0: step}
+                    continue
+                if isinstance(step, tuple):  # It could as well hold one entry an output.
+                    raise TypeError(f"{self.name} must yield a list, one entry an item, and not a tuple.")
+                parts = self._for_each_item(step, len(rows))
+                yield {place: part for place, part in enumerate(parts) if part is not None}
+
+    def _invoke(
+        self, task: object, model: object, rows: Sequence[tuple[Any, ...]], shared: Mapping[str, Any]
+    ) -> Any:
         if self.batch is None:
             (row,) = rows
-            return [self.function(*((task, model) if self.bind else (model,)), *row, **shared)]
-        items = len(rows)
+            return self.function(*((task, model) if self.bind else (model,)), *row, **shared)
         # Each a copy of its own, since the function may change its inputs in place.
-        rows = [*rows, *(self.copy_of(rows[-1]) for _ in range(self.padded_length(items) - items))]
+        rows = [*rows, *(self.copy_of(rows[-1]) for _ in range(self.padded_length(len(rows)) - len(rows)))]
         columns = list(map(list, zip(*rows, strict=True)))
         if self._keyword_column is not None:
             shared = {**shared, self._keyword_column: columns.pop()}
-        values: Sequence[Any] = self.function(model, *columns, **shared)
+        return self.function(model, *columns, **shared)
+
+    def _for_each_item(self, values: Sequence[Any], items: int) -> Sequence[Any]:
+        """What a batch returned or yielded, checked and without its padding."""
+        length, verb = self.padded_length(items), "yield" if self.streams else "return"
         # A set has no order, and a table iterates over its columns.
         is_unordered = isinstance(values, str | bytes | Mapping | Set) or hasattr(values, "columns")
         if is_unordered or not hasattr(values, "__len__"):
             raise TypeError(
-                f"{self.name} must return a list, one entry an item, not {type(values).__name__}."
+                f"{self.name} must {verb} a list, one entry an item, not {type(values).__name__}."
             )
-        if len(values) != len(rows):
+        if len(values) != length:
             raise ValueError(
-                f"{self.name} returned {len(values)} results for {len(rows)} items. It must return one entry "
+                f"{self.name} {verb}ed {len(values)} results for {length} items. It must {verb} one entry "
                 "an item, and not one an output: for (boxes, scores), return list(zip(boxes, scores))."
             )
         if self.batch_sizes and self._looks_like_outputs(values):
@@ -252,7 +286,7 @@ class TaskSpec:
                 "one an item. Return an array or nested lists; for two outputs, list(zip(boxes, scores))."
             )
         # Trimmed on the host, since slicing a tensor would compile once for each length.
-        return values if len(rows) == items else list(islice(capture(values), items))
+        return values if length == items else list(islice(capture(values), items))
 
     def _looks_like_outputs(self, values: Sequence[Any]) -> bool:
         """Without padding, a shorter batch tells the two shapes apart. With it, there may be none shorter."""

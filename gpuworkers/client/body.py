@@ -48,7 +48,7 @@ def _run_here(task: Any, spec: TaskSpec, args: Sequence[Any], kwargs: Mapping[st
     if spec.model in runtime.loaded:
         model, shared = runtime.loaded[spec.model], spec.shared(kwargs)
         (value,) = spec.call(task, model, [spec.prepared(model, spec.row(args, kwargs), shared)], shared)
-        if spec.batch is not None and isinstance(value, Exception):
+        if (spec.batch is not None or spec.streams) and isinstance(value, Exception):
             raise value
         return as_delivered(runtime, Packer(None).pack(value)) if task.request.is_eager else value
     if task.request.called_directly or task.request.is_eager:

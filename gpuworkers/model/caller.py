@@ -3,35 +3,29 @@
 import gc
 import logging
 import signal
+import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 from celery.exceptions import SoftTimeLimitExceeded, TaskPredicate
 
 from ..declarations import TaskSpec
-from ..errors import OutOfMemoryError
+from ..errors import DeadlineError, OutOfMemoryError
 from ..frameworks.base import is_out_of_memory
+from ..scheduling.batching import next_batch
 from ..settings.units import format_size
 from ..slot import Slot
 from ..values.capture import capture
+from .cancelling import Cancellations, Cancelled
 from .loading import adapter_for
+from .parts import PartWriter
+from .work import Item
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(slots=True)
-class Item:
-    """One call's arguments, and then its value or its error."""
-
-    sent: tuple[Any, ...] = ()
-    """The arguments as the message has them. No user's code is given these."""
-    row: tuple[Any, ...] = ()
-    """A copy for the next attempt, after `prepare`."""
-    value: Any = None
-    error: Exception | None = None
 
 
 @dataclass(frozen=True)
@@ -40,8 +34,6 @@ class Call:
 
     spec: TaskSpec
     task: Any
-    keywords: Mapping[str, Any]
-    """As sent. Each call of the function gets a copy."""
     soft_limit: float | None
     announce: Callable[[], None]
     """Told before each call of the function, since time limits are per call."""
@@ -58,13 +50,15 @@ class _AmbiguousShapeError(Exception):
 class Caller:
     """Owns the model, and what calling it has taught about each task. Only the main thread uses it."""
 
-    def __init__(self, model: object, slot: Slot) -> None:
+    def __init__(self, model: object, slot: Slot, cancellations: Cancellations, parts: PartWriter) -> None:
         self.limits: dict[str, int] = {}
         """By task, the batch size that running out of memory has taught."""
         self.broken: str | None = None
         """Why the CUDA context no longer works. Nothing more is called after that."""
         self._model = model
         self._slot = slot
+        self._cancellations = cancellations
+        self._parts = parts
         self._adapter = adapter_for(slot)
         self._oversized = False
         self._itemwise: set[str] = set()
@@ -82,18 +76,38 @@ class Caller:
                 logger.warning("%s ran out of memory. Its batches are now of %d.", name, self.limits[name])
 
     def _in_parts(self, call: Call, items: Sequence[Item], most: int) -> None:
-        while items and not self.broken:
-            size = min(most, self.limits.get(call.spec.name, most))
-            self._attempt(call, items[:size])
-            items = items[size:]
+        spec = call.spec
+        while (items := self._still_wanted(spec, items)) and not self.broken:
+            size = min(most, self.limits.get(spec.name, most))
+            batch = next_batch(items, size, spec.cost and spec.within_budget)
+            self._attempt(call, batch)
+            if len(batch) == len(items):
+                return
+            taken = set(batch)
+            items = [item for item in items if item not in taken]
+
+    def _still_wanted(self, spec: TaskSpec, items: Sequence[Item]) -> list[Item]:
+        now, dropped = time.monotonic(), self._cancellations.dropped
+        for item in items:
+            if item.deadline <= now and item.error is None and item.tag not in dropped:
+                item.is_late, item.error = (
+                    True,
+                    DeadlineError(
+                        f"The deadline of this call of {spec.name} passed before it could run. "
+                        "Add replicas, or give it a longer `deadline`."
+                    ),
+                )
+        return [item for item in items if item.error is None and item.tag not in dropped]
 
     def _attempt(self, call: Call, items: Sequence[Item]) -> None:
         error = self._call(call, items)
         if error is None:
             return
         half = (len(items) + 1) // 2
+        if isinstance(error, Cancelled):
+            half = len(items)
         # A task that answers running out of memory with `self.retry(exc=...)` has dealt with it.
-        if _ran_out_of_memory(error) and not isinstance(error, TaskPredicate):
+        elif _ran_out_of_memory(error) and not isinstance(error, TaskPredicate):
             text = _described(error)
             del error  # Its traceback keeps the tensors alive.
             gc.collect()
@@ -111,28 +125,34 @@ class Caller:
             del error
         if len(items) > 1 and not self.broken:
             call.announce()
-            call.renew(items)
-            self._in_parts(call, [item for item in items if item.error is None], half)
+            call.renew(again := self._still_wanted(call.spec, items))
+            self._in_parts(call, again, half)
 
-    def _call(self, call: Call, items: Sequence[Item]) -> Exception | None:
+    def _call(self, call: Call, items: Sequence[Item]) -> Exception | Cancelled | None:
         spec = call.spec
         call.announce()
+        started = time.monotonic()
         try:
-            shared = spec.shared(capture(call.keywords))
+            shared = spec.shared(capture(items[0].keywords))
+            function = partial(self._generate if spec.streams else self._return_values, call, items, shared)
             with _soft_limit(call.soft_limit):
-                returned = spec.call(call.task, self._model, [item.row for item in items], shared)
-            if spec.batch is not None and spec.name not in self._itemwise:
+                returned = self._cancellations.interruptibly({item.tag for item in items}, function)
+            if spec.batch is not None and not spec.streams and spec.name not in self._itemwise:
                 if _may_be_outputs(returned, spec.padded_length(len(items))):
                     return _AmbiguousShapeError()
                 self._itemwise.add(spec.name)
-            values = list(returned if call.stored_at_once else capture(returned))
+            values = list(returned if call.stored_at_once or spec.streams else capture(returned))
             pairs = list(zip(items, values, strict=True))
-        except Exception as error:
+        except (Exception, Cancelled) as error:
             traceback.clear_frames(error.__traceback__)
             return error
+        finally:
+            ran = time.monotonic() - started
+            for item in items:
+                item.started, item.ran, item.batch_size = started, ran, len(items)
         failed = None
         for item, value in pairs:
-            if spec.batch is not None and isinstance(value, Exception):
+            if (spec.batch is not None or spec.streams) and isinstance(value, Exception):
                 item.error = failed = (
                     self.too_large(spec, _described(value)) if _ran_out_of_memory(value) else value
                 )
@@ -141,6 +161,34 @@ class Caller:
         if failed is not None:
             self._probe(failed)
         return None
+
+    def _return_values(self, call: Call, items: Sequence[Item], shared: Mapping[str, Any]) -> Sequence[Any]:
+        return call.spec.call(call.task, self._model, [item.row for item in items], shared)
+
+    def _generate(self, call: Call, items: Sequence[Item], shared: Mapping[str, Any]) -> Sequence[Any]:
+        """Each item's list of parts, or its error. The generator is closed once no item wants more."""
+        values: list[Any] = [[] for _ in items]
+        runs = {place: self._parts.begin(item.task_id) for place, item in enumerate(items)}
+        with closing(call.spec.steps(call.task, self._model, [item.row for item in items], shared)) as steps:
+            for step in steps:
+                for place in [*runs]:
+                    if items[place].tag in self._cancellations.dropped:
+                        del runs[place]
+                    elif place in step:
+                        try:
+                            if isinstance(part := capture(step[place]), Exception):
+                                raise part
+                            runs[place].add(part)
+                            values[place].append(part)
+                        except Exception as error:
+                            values[place] = error
+                            del runs[place]
+                if not runs:
+                    break
+        for place, run in runs.items():
+            if items[place].tag not in self._cancellations.dropped:
+                run.end()
+        return values
 
     def too_large(self, spec: TaskSpec, cause: str) -> OutOfMemoryError:
         return OutOfMemoryError(

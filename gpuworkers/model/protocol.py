@@ -4,13 +4,15 @@ They are one release started from one command, so the format has no version, and
 """
 
 import json
+import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import msgspec
 
+from ..settings.schema import Settings
 from ..slot import Slot
 
 TOKEN = struct.Struct("!Q")
@@ -28,6 +30,12 @@ class Origin(NamedTuple):
     app_name: str | None
     modules: list[str]
     main_file: str | None
+    argv: Sequence[str] = ()
+    """The worker's command line, which the app may look at as it is imported."""
+    flags: Mapping[str, Any] = {}
+    """The worker's flags by name, for the handlers of its start-up signals."""
+    overrides: Sequence[str] = ()
+    """The settings given after `--` on that command line."""
 
 
 class Boot(NamedTuple):
@@ -36,10 +44,21 @@ class Boot(NamedTuple):
     hostname: str
     loglevel: int
     logfile: str | None
+    settings: Settings | None = None
+    """To be used in the place of what the config file says now."""
 
 
 class _Message(msgspec.Struct, frozen=True, array_like=True, tag=True):
     """These pass several times a call, and pickle would take a tenth of the worker's time for them."""
+
+
+class Entry(msgspec.Struct, frozen=True, array_like=True):
+    """One message of an order. Times are by the monotonic clock, which both processes share."""
+
+    request: bytes
+    """Celery's request dict, pickled, with arguments still packed."""
+    available: float = 0.0
+    deadline: float = math.inf
 
 
 class Order(_Message, frozen=True):
@@ -47,21 +66,26 @@ class Order(_Message, frozen=True):
 
     number: int
     task: str
-    requests: dict[str, bytes]
-    """Celery's request dicts by delivery tag, each pickled, with arguments still packed."""
+    entries: dict[str, Entry]
+    """By delivery tag."""
     soft_limit: float | None
     timed: bool
     """Whether a hard limit applies, so that the worker must hear of each call of the function."""
+    suspect: bool = False
+    """It was in a process that died, so what is printed from now on is its own."""
 
 
 class Drop(_Message, frozen=True):
     """These calls were revoked or handed on. Store nothing for them."""
 
     tags: list[str]
+    interrupt_as: int | None = None
+    """The signal that `terminate` asked for, if the function is to be interrupted."""
 
 
 class Loaded(_Message, frozen=True):
     held: int | None
+    version: str | None = None
 
 
 class LoadFailed(_Message, frozen=True):
@@ -80,6 +104,16 @@ class Ran(_Message, frozen=True):
 
     order: int
     seconds: float
+
+
+class Interrupted(_Message, frozen=True):
+    """These calls are out of the function, which goes on with the rest of their batch."""
+
+    tags: list[str]
+
+
+class Outgrown(_Message, frozen=True):
+    """The process is past --max-memory-per-child, and is to be replaced once it has finished its calls."""
 
 
 class Broken(_Message, frozen=True):
@@ -121,9 +155,11 @@ class Finished(_Message, frozen=True):
     batch_limit: int | None
     """The task's largest batch, if running out of memory has lowered it."""
     held: int | None
+    late_items: int = 0
+    """Those that were kept from the function, since their deadline had passed."""
 
 
-Report = Loaded | LoadFailed | Started | Ran | Broken | Outage | Finished
+Report = Loaded | LoadFailed | Started | Ran | Interrupted | Outgrown | Broken | Outage | Finished
 _DECODER = msgspec.msgpack.Decoder(list[Order | Drop | Report | bytes])
 
 

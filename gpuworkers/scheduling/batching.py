@@ -1,6 +1,7 @@
 """Which waiting calls run next, and how far ahead a worker reaches."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from itertools import islice
 from typing import Protocol, TypeVar
 
 HOLD_SECONDS = 0.25
@@ -16,6 +17,8 @@ TOP_UP_SECONDS = 0.05
 """How long a short batch waits for a fetch, when more calls are known to be queued."""
 BURST_SECONDS = 0.1
 """A task with a rate limit may start this long's worth of calls in one batch."""
+LIKE_COST_RATIO = 2
+"""The costliest item of a batch costs at most this many times the cheapest, which is padded to match it."""
 
 
 class Call(Protocol):
@@ -23,14 +26,43 @@ class Call(Protocol):
     def key(self) -> Hashable:
         """Equal for calls that may share a batch."""
 
+    @property
+    def items(self) -> int:
+        """More than one for a message that carries several calls."""
+
+    @property
+    def cost(self) -> float:
+        """That of its costliest item, or 0 for a task with no `cost`."""
+
 
 C = TypeVar("C", bound=Call)
+Budget = Callable[[int, float], bool]
+"""Whether so many items, the costliest of which costs so much, are within `max_cost`."""
 
 
-def next_batch(waiting: Sequence[C], limit: int) -> list[C]:
-    """The first call, and the next ones that can go with it."""
-    key = waiting[0].key
-    return [waiting[0]] if limit == 1 else [call for call in waiting if call.key == key][:limit]
+def next_batch(waiting: Sequence[C], limit: int, budget: Budget | None = None) -> list[C]:
+    """The first call, so that none starves, and the next ones that can go with it in `limit` items."""
+    first = waiting[0]
+    batch, items, cheapest, costliest = [first], first.items, first.cost, first.cost
+    for call in islice(waiting, 1, None):
+        if items >= limit:
+            break
+        if call.key != first.key or items + call.items > limit:
+            continue
+        if budget is not None:
+            low, high = min(cheapest, call.cost), max(costliest, call.cost)
+            if high > LIKE_COST_RATIO * low or not budget(items + call.items, high):
+                continue
+            cheapest, costliest = low, high
+        batch.append(call)
+        items += call.items
+    return batch
+
+
+def has_room(batch: Sequence[Call], limit: int, budget: Budget | None = None) -> bool:
+    """Whether one more item like these could join them."""
+    items = sum(call.items for call in batch)
+    return items < limit and (budget is None or budget(items + 1, max(call.cost for call in batch)))
 
 
 def fetch_size(batch: int, seconds_a_call: float | None) -> int:

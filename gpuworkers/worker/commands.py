@@ -45,6 +45,13 @@ class Drop(Struct, frozen=True):
     tasks: Sequence[Task]
 
 
+class Interrupt(Struct, frozen=True):
+    """Get these dropped tasks out of the function: `Interrupted`, or `Ran`."""
+
+    tags: Sequence[str]
+    signal: int
+
+
 class Announce(Struct, frozen=True):
     """Tell Celery that these have started."""
 
@@ -106,6 +113,6 @@ class Exit(Struct, frozen=True):
     """The last command. What is still held goes back with the lease."""
 
 
-_OfTasks = Exchange | Submit | Recall | Drop | Announce | Report | CheckChords
+_OfTasks = Exchange | Submit | Recall | Drop | Interrupt | Announce | Report | CheckChords
 _OfTheModel = RequestSlot | StepDown | ReleaseSlot | StartProcess | StopProcess | SignalProcess | Publish
 Command = _OfTasks | _OfTheModel | Log | Exit

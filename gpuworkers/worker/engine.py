@@ -26,7 +26,8 @@ from celery.worker import state as celery_state
 from ..broker.inbox import Inbox
 from ..broker.registry import Registry
 from ..errors import GpuWorkersError
-from ..model.protocol import Finished, Loaded, Order
+from ..model.protocol import Drop, Entry, Finished, Loaded, Order
+from ..model.timings import ServedBy
 from ..processes.background import Background
 from ..runtime import Runtime
 from ..slots.lease import Renewal
@@ -79,12 +80,12 @@ class Engine:
         self._reports: list[commands.Announce | commands.Report | commands.CheckChords] = []
         self._crashed = False
 
-        inbox = Inbox(broker, uuid.uuid4().hex, model, options.queues)
+        inbox = self.inbox = Inbox(broker, uuid.uuid4().hex, model, options.queues)
         versions = CodeVersions(specs, partial(Registry(broker).workers, model), inbox.side_queue_for)
         self._task_events = TaskEvents(runtime.app, worker)
         intake = Intake(runtime, model, worker, versions, self._task_events)
         self._fetcher = Fetcher(runtime, inbox, intake, versions.label, worker.hostname, self.post)
-        self._reporter = Reporter(runtime, self.post)
+        self._reporter = Reporter(runtime, self._task_events, self._served_by, self.post)
         self._keeper = SlotKeeper(
             runtime, worker, options, inbox, inbox.side_queues([versions.label]), self.post
         )
@@ -146,6 +147,10 @@ class Engine:
         self._snapshot = replace(self._snapshot, model=ModelState.STOPPED, leaving=True)
         self.registration.end(error, crashed=self._crashed)
 
+    def _served_by(self) -> ServedBy:
+        slot = self._keeper.slot
+        return ServedBy(self._worker.hostname, slot.gpu if slot else None, self.options.model.version)
+
     def _on_renewal(self, renewal: Renewal) -> None:
         if renewal.standing != "held" or renewal.after_outage:
             self.post(events.LeaseLapsed(reaped=renewal.standing == "reaped"))
@@ -203,8 +208,7 @@ class Engine:
                     self._loop.call_later(REPORT_DELAY_SECONDS, self._send_reports)
                 self._reports.append(command)
             case commands.Submit(number, tasks) if runner:
-                head, requests = tasks[0], {task.tag: task.delivery.pickled for task in tasks}
-                runner.submit(Order(number, head.name, requests, head.soft_limit, bool(head.hard_limit)))
+                runner.submit(_order(number, tasks))
             case commands.Exchange():
                 self._fetching.submit(self._fetcher.exchange, command)
                 if command.returns:
@@ -213,8 +217,10 @@ class Engine:
                 if runner.recall():
                     self._loop.call_soon(self._handle, events.Recalled(number))
             case commands.Drop(tasks) if runner:
-                runner.drop([task.tag for task in tasks])
+                runner.drop(Drop([task.tag for task in tasks]))
                 self._forget(tasks)
+            case commands.Interrupt(tags, number) if runner:
+                runner.drop(Drop([*tags], interrupt_as=number))
             case commands.SignalProcess(number) if runner:
                 runner.signal(number)
             case commands.StopProcess(kill) if runner:
@@ -289,3 +295,10 @@ class Engine:
             last_resort = threading.Timer(SOLO_EXIT_SECONDS, give_up)
             last_resort.daemon = True
             last_resort.start()
+
+
+def _order(number: int, tasks: Sequence[Task]) -> Order:
+    head = tasks[0]
+    entries = {task.tag: Entry(task.delivery.pickled, task.available, task.deadline) for task in tasks}
+    is_suspect = head.suspect_limit is not None
+    return Order(number, head.name, entries, head.soft_limit, bool(head.hard_limit), is_suspect)

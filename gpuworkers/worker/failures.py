@@ -2,7 +2,7 @@
 
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded
 
-from ..errors import GpuWorkersError, TaskCrashedError
+from ..errors import DeadlineError, GpuWorkersError, TaskCrashedError
 from ..scheduling.blame import CRASH_LIMIT, REQUEUE_LIMIT
 from .task import Ending, Reason
 
@@ -11,11 +11,18 @@ def error_of(ending: Ending) -> Exception:
     task, detail, request = ending.task, ending.detail, ending.task.delivery.request
     if task.refusal is not None:
         return task.refusal
-    if task.is_chunk:
+    if task.is_live:
+        what, remedy = f"A live call of {request.name}", ""
+    elif task.is_chunk:
         what, remedy = f"Item {task.delivery.chunk['first']} of {request.name}", ""
     else:
         what, remedy = request.humaninfo(), f" Once that is mended: `gpuworkers dead retry {request.id}`."
     match ending.reason:
+        case Reason.LATE:
+            return DeadlineError(
+                f"{what} waited {ending.waited:.3g} s, and could not be answered by its deadline, so it did "
+                "not run. Add replicas, or give it a longer `deadline`."
+            )
         case Reason.TIMED_OUT:
             return TimeLimitExceeded(task.hard_limit)  # type: ignore[no-any-return]
         case Reason.CRASHED:

@@ -17,7 +17,17 @@ from celery.exceptions import NotRegistered
 from celery.utils.imports import symbol_by_name
 from kombu.serialization import prepare_accept_content
 
-from ..broker.messages import CHUNK_HEADER, PAYLOAD_HEADER, SENT_HEADER, Chunk, History, PayloadHeader, Stored
+from ..broker.messages import (
+    CHUNK_HEADER,
+    COST_HEADER,
+    DEADLINE_HEADER,
+    PAYLOAD_HEADER,
+    SENT_HEADER,
+    Chunk,
+    History,
+    PayloadHeader,
+    Stored,
+)
 from ..broker.streams import FORMAT_VERSION
 from ..declarations import TaskSpec
 from ..errors import PayloadError, TaskCrashedError
@@ -31,20 +41,21 @@ logger = logging.getLogger(__name__)
 
 _COMPARABLE = (str, int, float, bool, type(None))
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+_NotNegative = Annotated[float, msgspec.Meta(ge=0)]
 
 
-class _Headers(
-    msgspec.Struct, rename={"sent": SENT_HEADER, "chunk": CHUNK_HEADER, "payload": PAYLOAD_HEADER}
-):
+class _Headers(msgspec.Struct):
     """The headers that the worker acts on. The rest are Celery's, and can fail only their own task."""
 
     task: str
     timelimit: tuple[_Seconds | None, _Seconds | None] | None = None
     stamped_headers: list[str] | None = None
     stamps: dict[str, Any] | None = None
-    sent: Annotated[float, msgspec.Meta(ge=0)] = math.inf
-    chunk: Chunk | None = None
-    payload: PayloadHeader | None = None
+    sent: _NotNegative = msgspec.field(name=SENT_HEADER, default=math.inf)
+    deadline: _NotNegative = msgspec.field(name=DEADLINE_HEADER, default=math.inf)
+    cost: _NotNegative = msgspec.field(name=COST_HEADER, default=0.0)
+    chunk: Chunk | None = msgspec.field(name=CHUNK_HEADER, default=None)
+    payload: PayloadHeader | None = msgspec.field(name=PAYLOAD_HEADER, default=None)
 
 
 @dataclass(slots=True, eq=False)
@@ -81,6 +92,7 @@ class Intake:
         for spec in runtime.tasks_of(model):
             task = self._app.tasks[spec.name]
             task.acks_late = True  # `task_annotations` may have turned it off.
+            task.store_errors_even_if_ignored |= spec.streams  # A reader must hear that no more will come.
             self._tasks[spec.name] = (spec, task, symbol_by_name(task.Request))
 
     def admit(self, tag: str, raw: bytes, clock_offset: float, *, announced: bool) -> Task:
@@ -130,15 +142,21 @@ class Intake:
         suspect_limit = 1 if is_isolated else history.get("limit") and max(1, history["limit"])
         now = time.monotonic()
         eta = request.eta.astimezone(UTC).timestamp() + clock_offset if request.eta else -math.inf
+        is_live = bool(chunk and chunk.get("live"))
+        is_bulk = chunk is not None and not is_live
         admitted = Task(
             tag=tag,
             name=spec.name,
-            key=tag if chunk else (spec.name, hard, soft, suspect_limit, _agreement(spec, kwargs)),
+            key=tag if is_bulk else (spec.name, hard, soft, suspect_limit, _agreement(spec, kwargs)),
             priority=int(request.delivery_info["priority"] or 0),
             items=len(rows),
             is_chunk=chunk is not None,
+            is_live=is_live,
+            streams=spec.streams,
+            cost=headers.cost,
+            budget=spec.cost and spec.within_budget,
             in_chord=bool(request.request_dict.get("chord") and request.request_dict.get("group")),
-            prepares=spec.prepare is not None,
+            prepares=bool(spec.prepare or spec.cost),
             max_wait=spec.max_wait,
             hard_limit=hard and float(hard),
             soft_limit=soft and float(soft),
@@ -146,13 +164,14 @@ class Intake:
             expires=request.expires.astimezone(UTC).timestamp() + clock_offset
             if request.expires
             else math.inf,
+            deadline=headers.deadline + clock_offset,
             suspect_limit=suspect_limit or None,
             crashes=history.get("crashes", 0),
             unstored=history.get("unstored", 0),
             requeues=history.get("requeues", 0),
             delivery=delivery,
         )
-        if eta <= now and not announced:
+        if eta <= now and not announced and not is_live:
             self._announce(request)
         delivery.pickled = pickle.dumps(request.request_dict, pickle.HIGHEST_PROTOCOL)
         delivery.request = request

@@ -35,7 +35,7 @@ class ModelRunner(Protocol):
     def recall(self) -> bool:
         """Take that order back. False if it has started."""
 
-    def drop(self, tags: list[str]) -> None: ...
+    def drop(self, message: Drop) -> None: ...
 
     def signal(self, number: int) -> None: ...
 
@@ -80,8 +80,8 @@ class ModelProcess(asyncio.Protocol):
         except BlockingIOError:
             return False
 
-    def drop(self, tags: list[str]) -> None:
-        self._send(Drop(tags))
+    def drop(self, message: Drop) -> None:
+        self._send(message)
 
     def signal(self, number: int) -> None:
         with contextlib.suppress(OSError):

@@ -12,17 +12,20 @@ from celery.app.task import Context
 from celery.exceptions import Ignore, Reject, Retry
 from celery.worker import state as celery_state
 
-from ..broker.messages import CHUNK_HEADER, Chunk, Stored
+from ..broker.messages import CHUNK_HEADER, TIMINGS_FIELD, Chunk, Stored
 from ..broker.outage import through_outage
 from ..broker.results import ResultWriter, chord_state
 from ..broker.streams import Reply, describe_error, send_reply
 from ..model.protocol import Kind, Outcome
+from ..model.timings import ServedBy
 from ..runtime import Runtime
 from ..scheduling.blame import ChordState
+from ..upstream.requests import announce_revoked, announce_timeout
 from .commands import Announce, CheckChords, Report
 from .events import ChordsChecked, Event, Reported
 from .failures import error_of
 from .task import Ending, Reason, Task
+from .task_events import TaskEvents
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +44,16 @@ class _Described(Exception):
 class Reporter:
     """Owns each task's Celery `Request` once it has been fetched. It runs on a thread of its own."""
 
-    def __init__(self, runtime: Runtime, post: Callable[[Event], None]) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        events: TaskEvents,
+        served_by: Callable[[], ServedBy],
+        post: Callable[[Event], None],
+    ) -> None:
         self._runtime = runtime
+        self._events = events
+        self._served_by = served_by
         self._post = post
 
     def carry_out(self, commands: Sequence[Announce | Report | CheckChords]) -> None:
@@ -79,6 +90,10 @@ class Reporter:
         error = Reject(ending.detail.text, requeue=False) if ending.reason is Reason.RAN else error_of(ending)
         if request is None:
             return _guarded(task, self._fail_unreadable, task.delivery.stored, error)
+        if task.is_live:
+            return _guarded(task, self._fail_chunk, task.delivery.chunk, task.items, error)
+        timings = self._served_by().timings(ending.waited, ending.ran, ending.batch_size)
+        request.request_dict[TIMINGS_FIELD] = timings
         writer = ResultWriter.of(request.task.backend)
         writer.watch(request.id)
         _guarded(task, _tell_failure, request, ending, error)
@@ -88,7 +103,7 @@ class Reporter:
         return not request.store_errors or writer.ensure_ended(Context(request.request_dict), error)
 
     def _fail_chunk(self, chunk: Chunk, items: int, error: Exception) -> None:
-        """The items of an `imap` have no stored state. With no count, the one error stands for them all."""
+        """A chunk's items have no stored state. With no count, the one error stands for them all."""
         errors = dict.fromkeys(map(str, range(max(1, items))), describe_error(error))
         reply, runtime = Reply(chunk["first"], [None] * items, errors, 0, None), self._runtime
         through_outage(lambda: send_reply(runtime.connect(), runtime.payloads, chunk["stream"], reply))
@@ -105,6 +120,10 @@ class Reporter:
             rows = args[0] if isinstance(args, list) and args and isinstance(args[0], list) else []
             return self._fail_chunk(chunk, min(chunk.get("count", len(rows)), MOST_ROWS), error)
         if task_id := stored.names().get("id"):
+            if self._events.enabled:
+                shown = {part: str(headers.get(f"{part}repr", "")) for part in ("args", "kwargs")}
+                self._events.send("task-received", uuid=task_id, name=stored.names().get("task"), **shown)
+                self._events.send("task-failed", uuid=task_id, exception=repr(error), traceback="")
             writer = ResultWriter.of(self._runtime.app.backend)
             writer.watch(task_id)
             canvas: dict[str, Any] = embedded if isinstance(embedded, dict) else {}
@@ -153,12 +172,11 @@ def _tell_failure(request: Any, ending: Ending, error: Exception) -> None:
     if reason is Reason.RAN:
         _tell_outcome(request, ending.detail)
     elif reason is Reason.TIMED_OUT:
-        request.on_timeout(False, ending.task.hard_limit)
+        announce_timeout(request, ending.task.hard_limit)
     elif reason in _REVOKES:
         logger.info("Discarding %s task: %s", reason, request.humaninfo())
-        request._announce_revoked(
-            str(reason), reason is Reason.TERMINATED, ending.detail, reason is Reason.EXPIRED
-        )
+        how = {"terminated": reason is Reason.TERMINATED, "expired": reason is Reason.EXPIRED}
+        announce_revoked(request, str(reason), signum=ending.detail, **how)
     else:
         try:
             raise error

@@ -9,7 +9,7 @@ from typing import Any
 from ..frameworks.pinning import model_environment, pin_this_process
 from ..model.executor import Executor
 from ..model.loading import adapter_for, load_failure, load_model
-from ..model.protocol import Broken, Loaded, Order
+from ..model.protocol import Broken, Drop, Loaded, Order
 from ..processes.tether import Tether
 from ..runtime import Runtime
 from ..scheduling.accounting import Card
@@ -45,9 +45,9 @@ class SoloRunner:
     def recall(self) -> bool:
         return self._take() is not None
 
-    def drop(self, tags: list[str]) -> None:
+    def drop(self, message: Drop) -> None:
         if self._executor is not None:
-            self._executor.dropped.update(tags)
+            self._executor.drop(message)
 
     def signal(self, number: int) -> None:
         """There is no other process to signal."""

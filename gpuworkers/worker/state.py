@@ -6,6 +6,7 @@ works out from the state alone what is due, so the order in which events arrive 
 
 import itertools
 import math
+import signal
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -13,9 +14,11 @@ from logging import ERROR, INFO, WARNING
 from operator import attrgetter
 from typing import Any
 
+from msgspec import structs
+
 from ..errors import ConfigError, GpuWorkersError, LoadError, NoRoomError, OutOfMemoryError
 from ..model import protocol
-from ..scheduling import batching, blame
+from ..scheduling import batching, blame, deadlines
 from ..scheduling.admission import MIN_STAY_SECONDS
 from ..scheduling.blame import Cause, ChordState, Verdict
 from ..scheduling.figures import Figures, blend
@@ -40,8 +43,8 @@ ACK_DELAY_SECONDS = 0.02
 """How long an acknowledgement waits for a fetch to travel with."""
 RETRY_SECONDS = 0.25
 CHORD_POLL_SECONDS = 0.05
-TERMINATE_GRACE_SECONDS = 1.0
-"""A batch that ends this soon after a revoke spares the worker a reload."""
+INTERRUPTING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+"""A revoke that names one of these raises an exception in the function. Any other is sent as it is."""
 EXIT_SECONDS = 5.0
 """At each step of stopping, how long to wait for a process or a Redis that does not answer."""
 STALL_SECONDS = 60.0
@@ -67,6 +70,8 @@ class _Held:
     release: Return | Ending | None = None
     """How it is to leave: a `Return` to a queue, an `Ending` as a dead letter, None acknowledged."""
     saw_claim: bool = False
+    started: float | None = None
+    batch_size: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -78,14 +83,20 @@ class _Batch:
     items: int
     since: float
     waits: list[tuple[int, float]] = field(default_factory=list)
-    deadline: float = math.inf
+    time_limit_at: float = math.inf
     kill_at: float = math.inf
-    terminate_with: int | None = None
+    terminating: dict[str, int] = field(default_factory=dict)
+    """By tag, the signal for each terminated member that may still be in the function."""
     recalled_as: ReturnCause | None = None
     reached_ahead: bool = False
 
     def those(self, *states: TaskState) -> list[_Held]:
         return [held for held in self.members if held.state in states]
+
+    @property
+    def calls(self) -> int:
+        """What counts against `max_tasks`."""
+        return 1 if self.head.is_bulk else self.items
 
     @property
     def exclusive(self) -> bool:
@@ -99,7 +110,7 @@ class _Process:
 
     batch_sizes: dict[str, int]
     allowance: float
-    """How many more messages it may be given."""
+    """How many more calls it may be given. A message of `imap` counts as one."""
     pid: int | None = None
     loaded_at: float | None = None
     staged: _Batch | None = None
@@ -252,18 +263,32 @@ class WorkerState:
         self._figures.returns[cause] = self._figures.returns.get(cause, 0) + 1
 
     def _end(self, endings: list[Ending]) -> None:
+        reported = []
         for ending in endings:
             held = self._held[ending.task.tag]
+            if ending.reason is not Reason.RAN or ending.detail.kind is protocol.Kind.REJECTED:
+                ending = self._timed(ending, held)
             # The sender of an `imap` still has the input of an item that failed.
             is_kept = not ending.task.is_chunk or ending.reason is Reason.REFUSED
             held.release = ending if ending.reason in DEAD_LETTER_REASONS and is_kept else None
             if ending.reason is Reason.RAN:
                 self._figures.failures += ending.detail.failed_items
-            elif ending.reason is Reason.TIMED_OUT or ending.reason in DEAD_LETTER_REASONS:
+            elif ending.reason in (Reason.TIMED_OUT, Reason.LATE) or ending.reason in DEAD_LETTER_REASONS:
                 self._figures.failures += ending.task.items
-            self._move(held, REPORTING)
-        if endings:
-            self._commands.append(commands.Report(endings))
+            if ending.reason is Reason.LATE:
+                self._figures.missed_deadlines += ending.task.items
+            if ending.task.is_live and ending.reason is Reason.RAN:  # Celery never hears of live calls.
+                self._move(held, RELEASING)
+            else:
+                self._move(held, REPORTING)
+                reported.append(ending)
+        if reported:
+            self._commands.append(commands.Report(reported))
+
+    def _timed(self, ending: Ending, held: _Held) -> Ending:
+        started = self._now if held.started is None else held.started
+        waited = max(0.0, started - held.task.available)
+        return structs.replace(ending, waited=waited, ran=self._now - started, batch_size=held.batch_size)
 
     # Fetching and releasing.
 
@@ -290,14 +315,14 @@ class WorkerState:
         self._commands.append(self._exchange)
 
     def _plan_fetch(self) -> tuple[int, float]:
-        """How many messages to fetch now, and how long to wait for the first."""
+        """How many items to fetch now, and how long to wait for the first."""
         process, waiting = self._process, self._in[FETCHED]
-        size = self._fetch_size()
-        wanted = min(size - len(waiting), self._capacity - len(self._held))
+        size, items = self._fetch_size(), self._items_fetched()
+        wanted = min(size - items, self._capacity - len(self._held))
         if process is None or wanted <= 0:
             return 0, 0.0
         if process.staged is not None:
-            return (wanted if 2 * len(waiting) <= size and self._may_prefetch(process.staged) else 0), 0.0
+            return (wanted if 2 * items <= size and self._may_prefetch(process.staged) else 0), 0.0
         if not self._may_stage(process) or (waiting and self._largest_batch() == 1):
             return 0, 0.0
         if (running := process.running) is not None:
@@ -312,7 +337,7 @@ class WorkerState:
     def _may_prefetch(self, staged: _Batch) -> bool:
         """A quick batch is over before a fetch is, so the next is fetched while it is still staged."""
         is_quick = self._seconds_by_task.get(staged.head.name, math.inf) < batching.QUICK_WORK_SECONDS
-        is_ordinary = not (staged.head.is_chunk or staged.exclusive or self._solo)
+        is_ordinary = not (staged.head.is_bulk or staged.exclusive or self._solo)
         return is_quick and is_ordinary and self._more_queued and self.model is READY
 
     def _on_exchanged(self, event: events.Exchanged) -> None:
@@ -338,8 +363,23 @@ class WorkerState:
                 self._end([Ending(task, Reason.REVOKED)])
             elif task.expires <= self._now:
                 self._end([Ending(task, Reason.EXPIRED)])
+            elif task.deadline < math.inf and self._is_too_late(task):
+                self._end([Ending(task, Reason.LATE)])
+                if self._process and self._process.running:
+                    self._process.running.reached_ahead = False  # Others take its place in the next batch.
             elif task.available - self._now >= 0.001:  # It waits in Redis, where it holds up nothing.
                 self._return([held], ReturnCause.NOT_DUE, delay=task.available - self._now)
+
+    def _is_too_late(self, task: Task) -> bool:
+        """With a backlog, a call that would probably miss its deadline gives way to one that will not."""
+        start = max(self._now, task.available)
+        if not self._more_queued or self._process is None:
+            return start >= task.deadline
+        expected, running, staged = self._seconds_by_task, self._process.running, self._process.staged
+        seconds = expected.get(task.name, 0.0) + (expected.get(staged.head.name, 0.0) if staged else 0.0)
+        if running:
+            seconds += max(0.0, running.since + expected.get(running.head.name, 0.0) - self._now)
+        return start >= deadlines.last_start(task.available, task.deadline, seconds)
 
     def _on_exchange_failed(self, event: events.ExchangeFailed) -> None:
         """Another exchange follows even with nothing to release: it returns what a lost reply had fetched."""
@@ -372,6 +412,9 @@ class WorkerState:
     def _fetch_size(self) -> int:
         return 1 if self._solo else batching.fetch_size(self._largest_batch(), self._figures.recent_latency)
 
+    def _items_fetched(self) -> int:
+        return sum(held.task.items if held.task.is_live else 1 for held in self._in[FETCHED].values())
+
     def _is_idle(self) -> bool:
         return not self._in[FETCHED] and not (self._process and self._process.batches)
 
@@ -395,16 +438,18 @@ class WorkerState:
     def _stage(self, process: _Process) -> None:
         if not self._in[FETCHED] or not self._may_stage(process):
             return
-        if expired := [held.task for held in self._in[FETCHED].values() if held.task.expires <= self._now]:
-            self._end([Ending(task, Reason.EXPIRED) for task in expired])
+        if stale := [task for task in self.tasks(FETCHED) if min(task.expires, task.deadline) <= self._now]:
+            self._end([Ending(t, Reason.EXPIRED if t.expires <= self._now else Reason.LATE) for t in stale])
         tasks = sorted(self.tasks(FETCHED), key=attrgetter("priority"))
         if not tasks or (tasks[0].suspect_limit is not None and process.batches):
             return
         head = tasks[0]
-        limit = min(process.batch_sizes[head.name], head.suspect_limit or math.inf, process.allowance)
-        chosen = batching.next_batch(tasks, 1 if head.is_chunk else int(limit))
-        is_short = len(chosen) < limit and len(tasks) < self._fetch_size()
-        if is_short and not head.is_chunk and head.suspect_limit is None:
+        limit = int(min(process.batch_sizes[head.name], head.suspect_limit or math.inf, process.allowance))
+        chosen = batching.next_batch(tasks, 1 if head.is_bulk else limit, head.budget)
+        is_short = (
+            batching.has_room(chosen, limit, head.budget) and self._items_fetched() < self._fetch_size()
+        )
+        if is_short and not head.is_bulk and head.suspect_limit is None:
             # A short batch is left open for as long as the model is busy anyway.
             patience = max(head.max_wait, batching.TOP_UP_SECONDS if self._more_queued else 0.0)
             if process.running or not self._due(self._held[head.tag].fetched + patience):
@@ -414,7 +459,7 @@ class WorkerState:
             self._move(held, STAGED)
         items = sum(task.items for task in chosen)
         batch = process.staged = _Batch(next(self._batch_numbers), members, head, items, self._now)
-        process.allowance -= len(members)
+        process.allowance -= batch.calls
         self._commands.append(commands.Submit(batch.number, chosen))
         if batch.exclusive:  # If it takes the whole worker down, it must not take these along.
             self._return(self._in[FETCHED].values(), ReturnCause.BYSTANDER)
@@ -439,7 +484,7 @@ class WorkerState:
     def _on_recalled(self, event: events.Recalled) -> None:
         if self._process and (staged := self._process.staged) and staged.number == event.batch:
             self._process.staged = None
-            self._process.allowance += len(staged.members)
+            self._process.allowance += staged.calls
             self._return(staged.those(STAGED), staged.recalled_as or ReturnCause.BUSY)
 
     def _on_started(self, event: protocol.Started) -> None:
@@ -451,13 +496,15 @@ class WorkerState:
             members = batch.those(STAGED)
             batch.waits = [(h.task.items, max(0.0, self._now - h.task.available)) for h in batch.members]
             for held in members:
+                held.started, held.batch_size = self._now, batch.items
                 self._move(held, RUNNING)
             if batch.head.name in self._rates:
                 self._next_turn[batch.head.name] = self._now + batch.items / self._rates[batch.head.name]
-            self._commands.append(commands.Announce([held.task for held in members], process.pid, self._now))
+            if announced := [held.task for held in members if not held.task.is_live]:
+                self._commands.append(commands.Announce(announced, process.pid, self._now))
             self._terminate(batch)
         if (batch := process.running) is not None and batch.head.hard_limit and not self._solo:
-            batch.deadline = self._now + batch.head.hard_limit if event.timed else math.inf
+            batch.time_limit_at = self._now + batch.head.hard_limit if event.timed else math.inf
 
     def _on_ran(self, event: protocol.Ran) -> None:
         process = self._process
@@ -475,6 +522,7 @@ class WorkerState:
         assert process is not None
         batch = process.storing.pop(event.order)
         self._idle_since, self._failures_in_a_row = self._now, 0
+        self._figures.missed_deadlines += event.late_items
         if event.batch_limit is not None and not self._solo:
             process.batch_sizes[batch.head.name] = event.batch_limit
         endings, refusal = [], None
@@ -527,18 +575,20 @@ class WorkerState:
     # Revokes and time limits.
 
     def _on_revoke(self, event: events.Revoke) -> None:
-        signal, process = event.terminate_with, self._process
+        """Without `terminate`, a call that has started is left to finish. A generator stops at a yield."""
+        number, process = event.terminate_with, self._process
         unstarted = self._those(event.tags, FETCHED, STAGED)
-        running = [] if signal is None else self._those(event.tags, RUNNING)
+        running = [held for held in self._those(event.tags, RUNNING) if number or held.task.streams]
         self._withdraw(unstarted + running)
-        if process is not None and signal is not None:
-            if process.staged and any(held.state is STAGED for held in unstarted):
-                process.staged.terminate_with = signal  # In case it has started by now.
-            if process.running and running:
-                process.running.terminate_with = signal
-                self._terminate(process.running)
+        submitted = [held for held in unstarted + running if held.state is not FETCHED]
+        reason = Reason.TERMINATED if number else Reason.REVOKED
         endings = [Ending(held.task, Reason.REVOKED) for held in unstarted]
-        self._end(endings + [Ending(held.task, Reason.TERMINATED, signal) for held in running])
+        self._end(endings + [Ending(held.task, reason, number) for held in running])
+        if process is not None and number:
+            for batch in process.batches:  # One that is staged may have started by now.
+                batch.terminating |= {held.task.tag: number for held in submitted if held in batch.members}
+            if process.running and running:
+                self._terminate(process.running)
 
     def _withdraw(self, tasks: list[_Held]) -> None:
         """Keep the model process from starting these, and from storing anything for them."""
@@ -548,16 +598,34 @@ class WorkerState:
             self._recall(ReturnCause.BYSTANDER)
 
     def _terminate(self, batch: _Batch) -> None:
-        if batch.terminate_with is not None and not self._solo:
-            batch.kill_at = min(batch.kill_at, self._now + TERMINATE_GRACE_SECONDS)
-            if batch.items == 1:
-                self._commands.append(commands.SignalProcess(batch.terminate_with))
+        """Interrupt the function, and replace the process only if that does not get the calls out of it."""
+        if not batch.terminating or self._solo:
+            return
+        if batch.head.streams and batch.those(RUNNING):  # Its batch-mates' streams would have to restart.
+            batch.terminating.clear()
+            return
+        batch.kill_at = min(batch.kill_at, self._now + self._settings.cancel_grace)
+        number = [*batch.terminating.values()][-1]
+        if number in INTERRUPTING_SIGNALS or batch.items > 1:
+            self._commands.append(commands.Interrupt([*batch.terminating], number))
+        else:
+            self._commands.append(commands.SignalProcess(number))
+
+    def _on_interrupted(self, event: protocol.Interrupted) -> None:
+        if self._process and (batch := self._process.running):
+            batch.terminating = {tag: n for tag, n in batch.terminating.items() if tag not in event.tags}
+            if not batch.terminating:
+                batch.kill_at = math.inf
 
     def _enforce_time_limits(self, process: _Process) -> None:
         running = process.running
-        if running and not process.killed and self._due(min(running.deadline, running.kill_at)):
-            if self._now >= running.deadline and process.ending is None:
+        if running and not process.killed and self._due(min(running.time_limit_at, running.kill_at)):
+            if self._now >= running.time_limit_at and process.ending is None:
                 process.ending, process.overdue = Cause.TIME_LIMIT, running
+            elif process.ending is None:
+                name, grace = running.head.name, self._settings.cancel_grace
+                message = f"A cancelled call of {name} did not stop within {grace:g} s (`cancel_grace`)."
+                self._log(WARNING, f"{message} Replacing its process.")
             self._kill(process)
 
     # After the result.
@@ -711,6 +779,9 @@ class WorkerState:
         if self.model is READY:
             self._leave(Goal.SERVE)
 
+    def _on_outgrown(self, event: protocol.Outgrown) -> None:
+        self._on_restart(events.Restart())
+
     def _on_slot_answered(self, event: events.SlotAnswered) -> None:
         self._ask_at = self._now + event.retry_in
         if event.granted and self.model is PARKED:
@@ -808,7 +879,7 @@ class WorkerState:
 
     def _judge(self, process: _Process, exited: events.ProcessExited) -> Cause:
         """Deal with all that a process held when it ended, and above all with what may have ended it."""
-        was_revoked = process.running is not None and process.running.terminate_with is not None
+        was_revoked = process.running is not None and bool(process.running.terminating)
         cause = process.ending or (Cause.ORDERED if was_revoked else Cause.CRASH)
         cause = Cause.ORDERED if self._cold else cause
         if cause is Cause.CRASH:

@@ -7,6 +7,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from ..scheduling.batching import Budget
+
 
 class Task(Struct, frozen=True, kw_only=True, eq=False):
     """One delivery of one message. Times are by this host's monotonic clock."""
@@ -19,16 +21,22 @@ class Task(Struct, frozen=True, kw_only=True, eq=False):
     priority: int = 0
     items: int = 1
     is_chunk: bool = False
-    """It is a message of `imap`, and so a whole batch by itself."""
+    """It is a message of `imap` or of live calls, whose items are answered on their sender's stream."""
+    is_live: bool = False
+    streams: bool = False
+    """Its function is a generator."""
+    cost: float = 0.0
+    budget: Budget | None = None
     in_chord: bool = False
     prepares: bool = False
-    """Its `prepare` step runs user's code while it is still staged."""
+    """Its `prepare` or `cost` runs user's code while it is still staged."""
     max_wait: float = 0.0
     hard_limit: float | None = None
     soft_limit: float | None = None
     available: float = 0.0
     """When it was sent, or when its countdown ends."""
     expires: float = math.inf
+    deadline: float = math.inf
     suspect_limit: int | None = None
     """Set after it was in a process that died: it runs with no more items than this, and nothing beside."""
     crashes: int = 0
@@ -41,6 +49,11 @@ class Task(Struct, frozen=True, kw_only=True, eq=False):
     delivery: Any = None
     """The message and Celery's request. The state machine passes it on and never looks inside."""
 
+    @property
+    def is_bulk(self) -> bool:
+        """Whether it is a message of `imap`, and so a whole batch by itself."""
+        return self.is_chunk and not self.is_live
+
 
 class Reason(StrEnum):
     """Why a task has ended."""
@@ -49,6 +62,8 @@ class Reason(StrEnum):
     REVOKED = auto()
     TERMINATED = auto()
     EXPIRED = auto()
+    LATE = auto()
+    """It could no longer be answered by its deadline."""
     TIMED_OUT = auto()
     CRASHED = auto()
     REFUSED = auto()
@@ -64,6 +79,10 @@ class Ending(Struct, frozen=True):
     reason: Reason
     detail: Any = None
     """The model process's `Outcome`, its `ProcessExited`, or the signal that a revoke asked for."""
+    waited: float = 0.0
+    ran: float = 0.0
+    batch_size: int = 0
+    """These three are for `result.timings`, where it is the worker that stores the ending."""
 
 
 class ReturnCause(StrEnum):

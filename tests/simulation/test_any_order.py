@@ -57,8 +57,9 @@ def simulate(state_class=WorkerState, **options):
                 self.world.send(kind)
             self.work()
 
-        @rule(kind=st.sampled_from(GUILTY), among=st.sampled_from(["plain", "timed"]))
-        def send_a_bad_one(self, kind, among):
+        @rule(among=st.sampled_from(["plain", "timed", "live"]))
+        def send_a_bad_one(self, among):
+            kind = self.chance.choice(GUILTY)
             for each in (among, kind, among):
                 self.world.send(each)
             self.strike(kind)
@@ -128,6 +129,7 @@ def simulate(state_class=WorkerState, **options):
             for message in world.messages.values():
                 # Passing time can strike a time limit, and `World` has checked the blame for each crash.
                 allowed = {"SUCCESS", "crashed", "timed_out" if message.kind == "timed" else None}
+                allowed |= {"late"} if message.kind == "hurried" else set()
                 if message.kind in INNOCENT and message.id not in world.revoked:
                     assert world.results[message.id] in allowed
 

@@ -21,12 +21,28 @@ from gpuworkers.worker.transitions import ModelState, bounds
 TIME_LIMIT = 2.0
 RATE = 4.0
 CLAIM_SECONDS = 3.0
-SIGKILL = 9
+SIGKILL, SIGTERM = 9, 15
+MAX_COST = 10
 OVERRUN = "was ended for holding too much"
 
 INNOCENT = ("plain", "single", "timed", "limited", "countdown", "chord", "chunk", "urgent", "patient", "new")
-GUILTY = ("crashes", "hangs", "outgrows", "breaks", "unstorable", "requeues", "unreadable", "expired")
-_TASK_OF = {"single": "single", "limited": "limited", "patient": "patient"}
+INNOCENT += ("live", "cheap", "costly", "hurried", "stream")
+GUILTY = (
+    "crashes",
+    "hangs",
+    "outgrows",
+    "breaks",
+    "unstorable",
+    "requeues",
+    "unreadable",
+    "expired",
+    "late",
+    "deaf",
+)
+_TASK_OF = {"single": "single", "limited": "limited", "patient": "patient", "stream": "stream"}
+_TASK_OF |= {"cheap": "costed", "costly": "costed"}
+_COSTS = {"cheap": 1, "costly": 5}
+_ALLOWANCES = {"hurried": 1.0, "late": 0.0}
 
 
 @dataclass(frozen=True)
@@ -48,6 +64,8 @@ class Process:
     running: commands.Submit | None = None
     storing: deque = field(default_factory=deque)
     dropped: set = field(default_factory=set)
+    interrupts: set = field(default_factory=set)
+    interrupted: set = field(default_factory=set)
     stopping: bool = False
     dead: bool = False
     waits_for_store: bool = False
@@ -71,6 +89,7 @@ class World:
     def start_worker(self):
         model = ModelSettings(name="net", framework="other", memory=1, overhead=0, **self._settings)
         sizes = {"batched": self.batch, "patient": self.batch, "single": 1, "limited": self.batch}
+        sizes |= {"costed": self.batch, "stream": self.batch}
         self.state = self._state_class(Options(model=model, solo=False), sizes, self.now)
         self.held, self.reported, self.process, self.has_slot = {}, set(), None, True
         self.exited = False
@@ -83,7 +102,8 @@ class World:
     # What a test does to it.
 
     def send(self, kind):
-        message = Message(len(self.messages), kind, self.now, items=3 if kind == "chunk" else 1)
+        items = {"chunk": 3, "live": 1 + len(self.messages) % self.batch}.get(kind, 1)
+        message = Message(len(self.messages), kind, self.now, items)
         self.messages[message.id] = message
         self.queue.append(message)
         return message.id
@@ -196,6 +216,7 @@ class World:
             case commands.Submit():
                 assert process is None or process.dead or process.staged is None, "two batches are staged"
                 assert len({task.key for task in command.tasks}) == 1, "unlike calls share a batch"
+                self._check_size(command.tasks)
                 assert not self.reported & {task.tag for task in command.tasks}, "it runs after its end"
                 if process:
                     process.staged = command
@@ -204,6 +225,9 @@ class World:
                 self.inboxes["process"].append(events.Recalled(number))
             case commands.Drop(tasks) if process:
                 process.dropped |= {task.tag for task in tasks}
+            case commands.Interrupt(tags) if process:
+                assert process.dead or process.dropped >= {*tags}, "it interrupts a call that is still wanted"
+                process.interrupts |= {*tags}
             case commands.SignalProcess(signal) if signal == SIGKILL:
                 self._exit("was killed by SIGKILL", killed=True)
             case commands.StopProcess(kill=True):
@@ -232,9 +256,17 @@ class World:
                 assert is_gone or self.state.snapshot(self.now).fault, "it leaves its model process behind"
                 self.exited = True
 
+    def _check_size(self, tasks):
+        items, costs = sum(task.items for task in tasks), {task.cost for task in tasks}
+        assert len(tasks) == 1 or items <= self.batch, "a batch has too many items"
+        assert len(costs) == 1 and items * max(costs) <= MAX_COST, "a batch is past its cost, or uneven"
+        assert all(self.now < task.deadline for task in tasks), "it runs after its deadline"
+
     def _check_blame(self, ending):
         message = ending.task.delivery
-        if ending.reason is Reason.TIMED_OUT:
+        if ending.reason is Reason.LATE:
+            assert self.now >= message.sent + _ALLOWANCES[message.kind] / 4, "a fresh call was dropped"
+        elif ending.reason is Reason.TIMED_OUT:
             assert self.last_batch_items == 1, "a time limit struck an item that did not run alone"
         elif ending.reason is Reason.CRASHED:
             assert message.kind in GUILTY or self.kills >= CRASH_LIMIT, "an innocent task was blamed"
@@ -270,7 +302,7 @@ class World:
         self._release(command)
         self._hand_back(self.in_flight.keys() - self.held.keys())
         tasks = [self._admit(message) for message in self._take(command)]
-        more = len(tasks) >= command.wanted or any(task.is_chunk for task in tasks)
+        more = sum(task.items for task in tasks) >= command.wanted or any(task.is_bulk for task in tasks)
         replies.append(events.ExchangeFailed("lost") if self.loses_reply else events.Exchanged(tasks, more))
         self.loses_reply = False
         return True
@@ -304,7 +336,7 @@ class World:
         for name, most in command.turns.items():
             side = self.side.get(throttled(name), ())
             taken += [side.popleft() for _ in range(min(most, len(side), command.wanted))]
-        while self.queue and len(taken) < command.wanted:
+        while self.queue and sum(message.items for message in taken) < command.wanted:
             if self.queue[0].kind == "chunk":
                 return [self.queue.popleft()] if command.takes_chunk and not taken else taken
             taken.append(self.queue.popleft())
@@ -324,14 +356,22 @@ class World:
     def _admit(self, message):
         tag, kind, history = str(next(self._tags)), message.kind, message.history
         self.in_flight[tag] = message
-        name, limit = _TASK_OF.get(kind, "batched"), TIME_LIMIT if kind in ("timed", "hangs") else None
+        name, limit = (
+            _TASK_OF.get(kind, "batched"),
+            TIME_LIMIT if kind in ("timed", "hangs", "deaf") else None,
+        )
         return Task(
             tag=tag,
             name=name,
             key=tag if kind == "chunk" else (name, limit, history.get("limit")),
             priority=0 if kind == "urgent" else 3,
             items=message.items,
-            is_chunk=kind == "chunk",
+            is_chunk=kind in ("chunk", "live"),
+            is_live=kind == "live",
+            streams=kind == "stream",
+            cost=_COSTS.get(kind, 0),
+            budget=(lambda items, cost: items * cost <= MAX_COST) if kind in _COSTS else None,
+            deadline=message.sent + _ALLOWANCES.get(kind, math.inf),
             in_chord=kind == "chord",
             max_wait=0.5 if kind == "patient" else 0.0,
             hard_limit=limit,
@@ -361,14 +401,18 @@ class World:
             process.loaded = True
             say(protocol.Loaded(None))
         elif (batch := process.running) is not None:
-            kinds = {task.delivery.kind for task in batch.tasks}
-            if "crashes" in kinds:
+            kinds = {task.delivery.kind for task in batch.tasks if self._is_in_function(task)}
+            if process.interrupts and "deaf" not in kinds:
+                say(protocol.Interrupted([*process.interrupts]))
+                process.interrupted |= process.interrupts
+                process.interrupts = set()
+            elif "crashes" in kinds:
                 self._exit("was killed by SIGSEGV")
             elif "outgrows" in kinds and self._settings.get("enforce"):  # It goes on until it is ended.
                 is_news, process.outgrown_by = process.outgrown_by is None, "task"
                 process.needs_measuring |= is_news
                 return is_news
-            elif "hangs" in kinds:
+            elif kinds & {"hangs", "deaf"}:
                 return False
             elif "breaks" in kinds and len(batch.tasks) > 1:
                 say(protocol.Broken("an assert"))
@@ -387,6 +431,9 @@ class World:
         else:
             return False
         return True
+
+    def _is_in_function(self, task):
+        return task.tag not in self.process.interrupted
 
     def _on_start(self, tasks):
         self.runs.update(task.delivery.id for task in tasks)

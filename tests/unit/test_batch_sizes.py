@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuworkers import ConfigError, GpuPool, OutOfMemoryError, Slot
-from gpuworkers.model.caller import Call, Caller, Item
+from gpuworkers.model.caller import Call, Caller
+from gpuworkers.model.cancelling import Cancellations
+from gpuworkers.model.work import Item
 from gpuworkers.runtime import runtime_of
 
 
@@ -28,8 +30,10 @@ def run(function, values, batch_sizes):
             item.row = spec.copy_of(item.sent)
 
     renew(items := [Item(sent=(value,)) for value in values])
-    caller = Caller(None, Slot(gpu=None, memory_limit=2**30, memory_fraction=None, threads=1))
-    caller.run(Call(spec, None, {}, None, lambda: None, renew), items, batch)
+    caller = Caller(
+        None, Slot(gpu=None, memory_limit=2**30, memory_fraction=None, threads=1), Cancellations(print), None
+    )
+    caller.run(Call(spec, None, None, lambda: None, renew), items, batch)
     return items, caller.limits.get("task")
 
 

@@ -10,7 +10,7 @@ from celery import Celery
 from gpuworkers import GpuPool, Slot
 from gpuworkers.broker.messages import CHUNK_HEADER
 from gpuworkers.model.executor import Executor
-from gpuworkers.model.protocol import Order
+from gpuworkers.model.protocol import Entry, Order
 from gpuworkers.runtime import runtime_of
 from gpuworkers.values.envelope import Packer
 
@@ -35,7 +35,7 @@ class Bench:
             "kwargs": pack(kwargs),
             CHUNK_HEADER: {"first": 0},
         }
-        work = self.executor.read(Order(1, "task", {"tag": pickle.dumps(request)}, None, False))
+        work = self.executor.read(Order(1, "task", {"tag": Entry(pickle.dumps(request))}, None, False))
         self.executor.run(work)
         return work.items["tag"]
 

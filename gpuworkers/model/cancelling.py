@@ -1,0 +1,76 @@
+"""Gets cancelled calls out of the function, and never strikes any other."""
+
+import signal
+import threading
+from collections.abc import Callable, Set
+from typing import TypeVar
+
+from celery.exceptions import SoftTimeLimitExceeded
+
+from .protocol import Drop, Interrupted
+
+T = TypeVar("T")
+
+_WAKE_SIGNAL = signal.SIGVTALRM
+"""It only makes the main thread look. Hooks and libraries claim the usual ones."""
+
+
+class Cancelled(BaseException):
+    """Raised in a function by `revoke(terminate=True)`. Like `SystemExit`, it passes `except Exception`."""
+
+
+class Cancellations:
+    """The thread that reads the worker's messages calls `add`. All else belongs to the main thread.
+
+    There is no lock, since a signal handler cannot take one. Each side writes its own fact before it reads
+    the other's, so at least one of them sees a cancelled call that is just entering the function.
+    """
+
+    def __init__(self, report: Callable[..., None]) -> None:
+        self.dropped: set[str] = set()
+        """The tags of calls that are not to start, and for which nothing is to be stored."""
+        self._report = report
+        self._interrupts: dict[str, int] = {}
+        """By tag, the signal that was asked for, until the worker has been told that the call is out."""
+        self._in_function: Set[str] = frozenset()
+        self._main_thread = threading.get_ident()
+        signal.signal(_WAKE_SIGNAL, lambda *_: self._strike())
+
+    def add(self, message: Drop) -> None:
+        self.dropped.update(message.tags)
+        if message.interrupt_as is not None:
+            self._interrupts.update(dict.fromkeys(message.tags, message.interrupt_as))
+            in_function = self._in_function
+            if not in_function.isdisjoint(message.tags):
+                signal.pthread_kill(self._main_thread, _WAKE_SIGNAL)
+            elif in_function:
+                self._confirm(in_function)
+
+    def forget(self, tags: Set[str]) -> None:
+        self.dropped -= tags
+        for tag in tags if self._interrupts else ():
+            self._interrupts.pop(tag, None)
+
+    def interruptibly(self, tags: Set[str], function: Callable[[], T]) -> T:
+        """Call `function`, which works on these calls. Raises `Cancelled` if one of them is terminated."""
+        if self._interrupts:
+            self._confirm(tags)
+        try:
+            self._in_function = tags
+            if self._interrupts:
+                self._strike()
+            return function()
+        finally:
+            self._in_function = frozenset()
+
+    def _strike(self) -> None:
+        signals = [number for tag, number in self._interrupts.copy().items() if tag in self._in_function]
+        if signals:
+            self._in_function = frozenset()  # Once, so that its `finally` blocks run in peace.
+            raise SoftTimeLimitExceeded if signal.SIGUSR1 in signals else Cancelled
+
+    def _confirm(self, in_function: Set[str]) -> None:
+        if out := [tag for tag in self._interrupts.copy() if tag not in in_function]:
+            for tag in out:
+                self._interrupts.pop(tag, None)
+            self._report(Interrupted(out))
