@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from ..errors import GpuWorkersError, suggest
+from ..processes.init import leave_pid_1_to_an_init
 from .invocation import READY_MADE_APP, Invocation
 
 COMMANDS = (
@@ -44,6 +45,7 @@ def cli(context: click.Context, app: str, config: str | None) -> None:
 
 
 def main() -> None:
+    leave_pid_1_to_an_init()
     logging.basicConfig(format="%(message)s")
     try:
         cli(prog_name="gpuworkers")
