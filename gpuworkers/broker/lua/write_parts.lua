@@ -21,7 +21,4 @@ for at = 2, #ARGV, 4 do
   end
 end
 
-for stream in pairs(touched) do
-  redis.call('EXPIRE', stream, seconds)
-  redis.pcall('PUBLISH', stream, '')  -- Readers look again in any case, so a user without channels still works.
-end
+for stream in pairs(touched) do redis.call('EXPIRE', stream, seconds) end
