@@ -66,7 +66,7 @@ def _table(outcomes: Sequence[Outcome], title: str) -> Table:
 
 
 def _counts(outcome: Outcome) -> dict[str, int]:
-    tally = outcome.tally
+    tally, live = outcome.tally, outcome.live
     return {
         "Faults that struck": outcome.faults_struck,
         "Tasks lost": len(tally.lost),
@@ -76,6 +76,9 @@ def _counts(outcome: Outcome) -> dict[str, int]:
         "Unfinished chords": len(tally.unfinished_chords),
         "Tasks rerun without end": len(tally.endless),
         "Malformed messages neither run nor kept": len(tally.vanished),
+        "Live calls answered": len(live.right),
+        "Live calls refused while Redis was away": len(live.refused),
+        "Live calls wrong, failed or unanswered": len(live.wrong + live.failed + live.unanswered),
         "Repeats": tally.repeats,
         "Messages still in Redis": outcome.messages_left,
         "Workers that exited at work": outcome.exits_at_work,

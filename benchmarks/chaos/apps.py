@@ -16,7 +16,7 @@ from ..harness.recipe import Recipe
 from .schedule import FaultKind
 from .workflows import ANSWER_LENGTH, mix
 
-TASK = "mix"
+TASK, LIVE_TASK = "mix", "mix_live"
 QUEUE = "gpu.mixer"
 TASK_SECONDS = 0.01
 BATCH = 8
@@ -64,6 +64,13 @@ def pool_app(recipe: Recipe) -> Celery:
         journal.record(keys)
         buffer[: len(keys)] = list(map(mix, previous, keys))
         time.sleep(TASK_SECONDS * len(keys))
+        return buffer[: len(keys)]
+
+    @gpu.task(model=mixer, name=LIVE_TASK, batch=BATCH)
+    def mix_live(buffer: NDArray[np.uint8], previous: list[Any], keys: list[str]) -> Any:
+        """It stays out of the journal, whose count decides when faults are due."""
+        buffer[: len(keys)] = list(map(mix, previous, keys))
+        time.sleep(TASK_SECONDS)
         return buffer[: len(keys)]
 
     @gpu.task(model=mixer, name=_RAISING_TASK, **_raising_handlers())

@@ -18,7 +18,8 @@ from gpuworkers.broker.keys import FORMAT_VERSION
 from ..harness.journal import Journal
 from ..harness.rig import Rig, open_rig
 from ..harness.waiting import until
-from .apps import BATCH, HANDLERS, QUEUE, SETUPS, TASK, call_with_raising_handler
+from .apps import BATCH, HANDLERS, LIVE_TASK, QUEUE, SETUPS, TASK, call_with_raising_handler
+from .live_calls import LiveCallers, LiveTally
 from .malformed import malformed_messages
 from .schedule import Fault, FaultKind, Layout, Schedule
 from .servers import Servers
@@ -42,6 +43,7 @@ _DEAD_LETTERS = f"gpuworkers:{FORMAT_VERSION}:dead".encode()
 class Outcome:
     layout: Layout
     tally: Tally
+    live: LiveTally
     faults_struck: int
     messages_left: int
     exits_at_work: int
@@ -50,7 +52,7 @@ class Outcome:
 
     @property
     def intact(self) -> bool:
-        return self.tally.intact and not self.messages_left and not self.exits_at_work
+        return self.tally.intact and self.live.intact and not self.messages_left and not self.exits_at_work
 
 
 def run_trial(system: str, schedule: Schedule, lease: float, logs: Path | None) -> Outcome:
@@ -60,10 +62,12 @@ def run_trial(system: str, schedule: Schedule, lease: float, logs: Path | None) 
         struck = sum(
             trial.strike(fault) for fault in schedule.faults if fault.kind not in SETUPS[system].spared
         )
+        live = trial.finish_live_calls()
         trial.finish_work()
         return Outcome(
             schedule.layout,
             trial.tally(),
+            live,
             struck,
             trial.messages_left(),
             trial.workers.exits_at_work,
@@ -76,7 +80,7 @@ class _Trial:
     """Owns a trial's servers, workers and sender, and drives them from one thread.
 
     Sending and faults take turns, and a refused send is made again. So every task was accepted, and any
-    loss is the workers' or Redis's.
+    loss is the workers' or Redis's. Live calls go on throughout, on threads of their own.
     """
 
     def __init__(self, rig: Rig, system: str, schedule: Schedule, lease: float) -> None:
@@ -94,6 +98,7 @@ class _Trial:
         self._backlog = schedule.tasks // (2 * len(schedule.faults) + 2)
         self._stall_seconds = STALL_SECONDS + 2 * lease
         self.workers = SupervisedWorkers(lambda: rig.worker(recipe, *self._setup.worker_flags), WORKERS)
+        self._live = LiveCallers(self._app.tasks[LIVE_TASK]) if LIVE_TASK in self._app.tasks else None
 
     def strike(self, fault: Fault) -> bool:
         """False if no worker was working, so that the fault had nothing to strike."""
@@ -126,6 +131,16 @@ class _Trial:
             case FaultKind.FAIL_OVER:
                 self._servers.group.fail_over()
         return True
+
+    def finish_live_calls(self) -> LiveTally:
+        if self._live is None:
+            return LiveTally()
+        self._live.stop()
+        deadline = time.monotonic() + self._stall_seconds
+        while self._live.are_waiting and time.monotonic() < deadline:
+            self._watch()
+            time.sleep(POLL_SECONDS)
+        return self._live.tally
 
     def finish_work(self) -> None:
         while self._unsent:

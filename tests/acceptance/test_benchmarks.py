@@ -1,8 +1,10 @@
-"""The benchmarks run, and report what they claim to. No figure is held to a target here."""
+"""The benchmarks run, and report what they claim to. No test here asserts on speed."""
 
 import json
+import pickle
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -11,11 +13,14 @@ from benchmarks import report
 from benchmarks.harness.rig import open_rig
 from benchmarks.harness.versions import RELEASE_COMMIT, REPOSITORY
 from benchmarks.harness.waiting import BenchmarkError
+from benchmarks.live.callers import Job, Run
+from benchmarks.live.clients import BLOCKING_CLIENTS
 from benchmarks.release.sender import check_answers
 from benchmarks.results import RowResult, ratios
 from benchmarks.rows.comparison import Comparison
 from benchmarks.rows.method import Conditions, interleave
 from benchmarks.rows.tables import NO_CARD
+from benchmarks.scenarios.__main__ import ROWS
 from benchmarks.systems.http_peers import LitServe, Mosec
 from benchmarks.systems.stock import StockCelery
 from benchmarks.workloads.functions import Workload
@@ -60,6 +65,42 @@ def test_the_card_run_can_be_rehearsed_on_the_cpu(tmp_path):
     row = rows_of(tmp_path, "benchmarks", "--card", "--on-cpu", "--quick", "--only", "bytes")["bytes"]
 
     assert {"bare loop", "gpuworkers"} <= set(row["series"])
+
+
+@pytest.mark.slow
+def test_the_live_table_has_every_way_with_its_ratio_to_the_peer(tmp_path):
+    pytest.importorskip("mosec")
+    ways = ["ainfer", "infer", "acall", "delay", "serve", "mosec"]
+    flags = ["--quick", "--rounds=1", "--only=gil", *(f"--way={way}" for way in ways)]
+    row = rows_of(tmp_path, "benchmarks.live", *flags)["gil"]
+
+    header, _, *lines = (line.strip("| ").split(" | ") for line in row["table"].splitlines())
+    (ours,), (theirs,) = row["figures"]["ainfer rate"], row["figures"]["mosec rate"]
+    assert len(lines) == len(ways)
+    assert dict(zip(header, lines[0], strict=True))["Rate over Mosec's"] == report.figure(ours / theirs)
+
+
+@pytest.mark.parametrize("call", [bytes.upper, lambda item: b"A"], ids=["right", "crossed"])
+def test_a_live_run_is_measured_only_if_each_caller_gets_its_own_answer(call, tmp_path, monkeypatch):
+    monkeypatch.setitem(BLOCKING_CLIENTS, "infer", lambda item: time.sleep(0.001) or call(item))
+    (samples := tmp_path / "samples").write_bytes(
+        pickle.dumps((STAND_IN.workload, [b"a", b"b"], [b"A", b"B"]))
+    )
+    run = Run(Job(way="infer", port=0, callers=2, seconds=0.01, samples=str(samples), pids=[]))
+
+    if call is bytes.upper:
+        assert run.measure().median_ms >= 1
+    else:
+        with pytest.raises(BenchmarkError, match="not the function's own"):
+            run.measure()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ROWS)
+def test_each_scenario_is_measured(name, tmp_path):
+    row = rows_of(tmp_path, "benchmarks.scenarios", "--quick", "--rounds=1", "--only", name)[name]
+
+    assert {len(values) for values in (row["series"] | row["figures"]).values()} == {1}
 
 
 @pytest.mark.slow

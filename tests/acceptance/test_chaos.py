@@ -46,6 +46,7 @@ def test_gpuworkers_loses_nothing_to_one_fault_of_each_kind(layout, tmp_path):
     outcome = json.loads(counts.read_text())["systems"]["gpuworkers"][layout]
     assert (outcome["faults_struck"], outcome["messages_left"], outcome["exits_at_work"]) == (kinds, 0, 0)
     assert {name: keys for name, keys in outcome["tally"].items() if keys and name != "repeats"} == {}
+    assert {name for name, keys in outcome["live"].items() if keys} - {"refused"} == {"right"}
 
 
 def test_a_seed_decides_the_workflows_and_the_faults():
