@@ -9,6 +9,7 @@ import msgspec
 
 from .connection import Broker
 from .messages import PAYLOAD_HEADER, PayloadHeader, Stored
+from .outbox import unannounced
 from .payloads import UNCLAIMED_SECONDS, Payloads, Reference
 from .records import load
 
@@ -70,7 +71,7 @@ class DeadLetters:
     def retry(self, letter: DeadLetter) -> None:
         """Send it again with a clean record."""
         self._payloads.keep(letter.payloads, UNCLAIMED_SECONDS)
-        message = letter.stored.afresh().dump() if letter.stored else letter.raw
+        message = unannounced(letter.stored.afresh()).dump() if letter.stored else letter.raw
         self._broker.run("revive", letter.id, letter.home, message)
 
     def purge(self, letter: DeadLetter) -> None:

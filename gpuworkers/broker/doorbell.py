@@ -7,6 +7,7 @@ from typing import Any
 
 from redis.exceptions import ResponseError
 
+from ..upstream.sockets import socket_of
 from .connection import Broker
 
 
@@ -32,8 +33,8 @@ class Doorbell:
             if name not in self._armed:
                 connection.send_command("BLMOVE", name, name, "RIGHT", "RIGHT", 0)
                 self._armed.add(name)
-            names[connection._sock.fileno()] = name
-            poller.register(connection._sock, select.POLLIN)
+            names[socket_of(connection).fileno()] = name
+            poller.register(socket_of(connection), select.POLLIN)
         ready = poller.poll(seconds * 1000)
         refused = False
         for descriptor, _ in ready:

@@ -1,14 +1,14 @@
 """Leased delivery: a message is in a queue or in one worker's in-flight record, never only in a process."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from .connection import Broker
-from .keys import BULK_PRIORITY, shared_queue, side_queue
-from .messages import CHUNK_HEADER
+from .keys import BULK_PRIORITY, fair_queue, is_routed_queue, shared_queue, side_queue
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,8 @@ class Requeue:
     delay: float = 0.0
     replacements: Sequence[bytes] = ()
     """What goes back in place of the message. By default it goes back as it came."""
+    announced: bool = False
+    """Celery's monitors have been told of it, and are not to be told again."""
 
 
 @dataclass(frozen=True)
@@ -33,47 +35,125 @@ class Fetch:
     """By tag, the label of the side queue that a message came from."""
     is_full: bool
     """It stopped because it had enough, so more may be queued."""
+    is_quiet: bool
+    """There was nothing to take or to steal, and until `Inbox.has_news` there will be nothing."""
+
+
+@dataclass(frozen=True)
+class _Served:
+    queues: tuple[str, ...]
+    """But for the card's."""
+    card_queue: str | None
+    sources: str
+    """As JSON, in the order of taking: each list, and the list that its messages go back to."""
+    watched: list[str]
 
 
 class Inbox:
-    """One worker's in-flight record, and the queues that fill it. Only the thread that fetches changes it."""
+    """One worker's in-flight record, and the queues that fill it.
+
+    Only the thread that fetches changes the record. Any thread may change which queues are served.
+    """
 
     def __init__(self, broker: Broker, holder: str, model: str, extra_queues: Sequence[str] = ()) -> None:
         self._broker = broker
         self.holder = holder
         self.model = model
         self.extra_queues = tuple(extra_queues)
-        self._queues = [*extra_queues, shared_queue(model)]
-        self._queue_of = {name: queue for queue in self._queues for name in broker.keys.lists(queue)}
+        self.serves_own_queue = True
+        """Whether it takes from the model's shared queue, and so from its card's and its siblings'."""
+        self._card_queue: str | None = None
+        self._changing = threading.Lock()
+        self._queue_of: dict[str, str] = {}
         self._shared = broker.keys.lists(shared_queue(model))
         self._bulk = broker.keys.list_for(shared_queue(model), BULK_PRIORITY)
         self._sequence = 0
         self._seen: Sequence[bytes] = ()
+        self._sibling_lists: list[str] = []
         self._held: dict[str, bytes] = {}
-        self.serve(None)
+        self._lay_out()
 
     @cached_property
     def _client(self) -> Any:
         return self._broker.dedicated_client()
 
+    @property
+    def queues(self) -> list[str]:
+        """All that it takes from, as Celery's monitors should list them."""
+        served = self._served
+        return [*filter(None, [served.card_queue]), *served.queues, *map(fair_queue, served.queues)]
+
+    @property
+    def pooled_queues(self) -> tuple[str, ...]:
+        """Those that it takes from whichever card it is on."""
+        return self._served.queues
+
     def serve(self, card_queue: str | None) -> None:
         """Take from `card_queue` first, within each priority. What it gives goes back to the shared queue."""
-        lists = self._broker.keys.lists
-        own = lists(card_queue) if card_queue else []
-        ordinary = [*map(lists, self._queues)]
+        with self._changing:
+            self._card_queue = card_queue
+            self._lay_out()
+
+    def add_queue(self, name: str) -> bool:
+        """Take from this queue too. False if it does already."""
+        if is_routed_queue(name, self.model) and not self._is_own(name):
+            raise ValueError(f"{name} is part of {shared_queue(self.model)}. Add that queue in its place.")
+        if name.endswith(fair_queue("")):
+            raise ValueError(f"{name} is part of {name.rpartition('@')[0]}. Add that queue in its place.")
+        return self._switch(name, on=True)
+
+    def cancel_queue(self, name: str) -> bool:
+        """Take no more from this queue. False if it does not as it is."""
+        return self._switch(name, on=False)
+
+    def _is_own(self, name: str) -> bool:
+        return name in (shared_queue(self.model), self._card_queue)
+
+    def _switch(self, name: str, *, on: bool) -> bool:
+        with self._changing:
+            before = (self.serves_own_queue, self.extra_queues)
+            if self._is_own(name):
+                self.serves_own_queue = on
+            elif not on:
+                self.extra_queues = tuple(queue for queue in self.extra_queues if queue != name)
+            elif name not in self.extra_queues:
+                self.extra_queues += (name,)
+            self._lay_out()
+            return before != (self.serves_own_queue, self.extra_queues)
+
+    def _lay_out(self) -> None:
+        keys = self._broker.keys
+        queues = (*self.extra_queues, *([shared_queue(self.model)] if self.serves_own_queue else []))
+        card_queue = self._card_queue if self.serves_own_queue else None
+        own = keys.lists(card_queue) if card_queue else []
+        ordinary = [*map(keys.lists, queues)]
         sources = []
         for level, shared in enumerate(self._shared):
             sources += [(own[level], shared)] if own else []
             sources += [(queue[level], queue[level]) for queue in ordinary]
-        self._sources = json.dumps(sources)
-        self._watched = own[:1] + [name for queue in ordinary for name in queue]
+        watched = [*own[:1], *(name for queue in ordinary for name in queue), *map(keys.tokens, queues)]
+        # A queue that was cancelled stays here, since messages of it may still be held.
+        self._queue_of |= {name: queue for queue in queues for name in keys.lists(queue)}
+        self._served = _Served(queues, card_queue, json.dumps(sources), watched)
 
     def watched(self, labels: Iterable[str]) -> list[str]:
         """The lists where new work shows up, with those of some side queues."""
-        return self._watched + [self._broker.keys.lists(side)[0] for side in self.side_queues(labels)]
+        keys = self._broker.keys
+        sides = [
+            name for side in self.side_queues(labels) for name in (keys.lists(side)[0], keys.tokens(side))
+        ]
+        return self._served.watched + sides
+
+    def has_news(self, labels: Iterable[str]) -> bool:
+        """Whether a fetch could find anything, after one that was quiet. It is one command.
+
+        Word of a new countdown or sibling lasts for only `NEWS_SECONDS`, so ask more often than that.
+        """
+        news = self._broker.keys("news", self.model)
+        return bool(self._client.exists(news, *self.watched(labels), *self._sibling_lists))
 
     def side_queues(self, labels: Iterable[str]) -> list[str]:
-        return [side_queue(queue, label) for label in labels for queue in self._queues]
+        return [side_queue(queue, label) for label in labels for queue in self._served.queues]
 
     def side_queue_for(self, tag: str, label: str) -> str:
         return side_queue(self._queue_of[home_list(tag)], label)
@@ -85,22 +165,24 @@ class Inbox:
 
         Both count items. Messages are taken while any are wanted, so the last may hold more than that.
         """
-        lists = self._broker.keys.lists
+        lists, served = self._broker.keys.lists, self._served
         side_sources = [
             (lists(side_queue(queue, label))[0], lists(queue)[0], most, label)
             for label, most in side.items()
-            for queue in self._queues
+            for queue in served.queues
         ]
         first, self._sequence = self._sequence, self._sequence + wanted
+        steals = steal and shared_queue(self.model) in served.queues
         seen_list, seen_digest = self._seen or (b"", b"")
-        size, disowned, due_ms, seen, flat, now_ms, labels, is_full = self._broker.run(
+        size, disowned, due_ms, seen, flat, now_ms, labels, is_full, siblings = self._broker.run(
             "exchange",
             *(self.holder, self.model, json.dumps(acks), wanted, first),
-            *(self._sources, self._bulk, f'"{CHUNK_HEADER}"', int(chunk)),
-            *(self._shared[0], int(steal), seen_list, seen_digest, json.dumps(side_sources)),
+            *(served.sources, self._bulk, int(chunk)),
+            *(self._shared[0], int(steals), seen_list, seen_digest, json.dumps(side_sources)),
             client=self._client,
         )
         self._seen = seen
+        self._sibling_lists = [name for sibling in siblings or () for name in lists(sibling.decode())]
         for tag in acks:
             self._held.pop(tag, None)
         fetched = [(tag.decode(), raw) for tag, raw in zip(flat[::2], flat[1::2], strict=True)]
@@ -111,7 +193,7 @@ class Inbox:
         sides = {tag: label.decode() for (tag, _), label in zip(fetched, labels, strict=False)}
         next_due = due_ms / 1000 if due_ms >= 0 else None
         gone = frozenset(tag.decode() for tag in disowned)
-        return Fetch(fetched, gone, next_due, now_ms / 1000, sides, bool(is_full))
+        return Fetch(fetched, gone, next_due, now_ms / 1000, sides, bool(is_full), siblings is not None)
 
     def give_back(self, returns: Sequence[Requeue]) -> None:
         """The first of `returns` ends up at the very front."""
@@ -120,6 +202,7 @@ class Inbox:
             arguments += (
                 each.tag,
                 round(each.delay * 1000),
+                int(each.announced),
                 len(each.replacements),
                 *each.replacements[::-1],
             )
@@ -127,10 +210,12 @@ class Inbox:
         for each in returns:
             self._held.pop(each.tag, None)
 
-    def set_aside(self, labels: Mapping[str, str]) -> None:
+    def set_aside(self, labels: Mapping[str, str], announced: Container[str] = ()) -> None:
         """Move each tag's message to the back of the side queue with that label."""
-        pairs = [word for tag, label in labels.items() for word in (tag, self.side_queue_for(tag, label))]
-        self._broker.run("set_aside", self.holder, self.model, *pairs)
+        arguments: list[str | int] = []
+        for tag, label in labels.items():
+            arguments += (tag, self.side_queue_for(tag, label), int(tag in announced))
+        self._broker.run("set_aside", self.holder, self.model, *arguments)
         for tag in labels:
             self._held.pop(tag, None)
 

@@ -9,6 +9,9 @@ each holder. A holder's `traces` lists those that it is in, so that retiring it 
     inflight:HOLDER    hash         "SEQUENCE:HOME LIST" -> message, fetched and not yet acknowledged
     reaped:HOLDER      string       its lease ran out, and its messages were handed on
     asked:HOLDER       string       another model wants its slot
+    order:HOLDER       string       what `reload` wants of it (`rollouts.Order`); it lapses with the command
+    reload:MODEL       string       the `reload` that is under way (`rollouts.Rollout`), and so its lock
+    drains             string       the cards that are out of service (`drains.Drain`)
     slots:CARD       * hash         the ledger (`accounting.Claim`)
     line             * hash         who waits for a slot (`admission.Ticket`)
     displacing:MODEL   string       how many of its workers have just set about making room
@@ -16,19 +19,29 @@ each holder. A holder's `traces` lists those that it is in, so that retiring it 
     replicas:MODEL   * hash         those that hold a slot
     routes:MODEL     * hash         those that take work, and their capacity
     siblings:MODEL     set          its card queues
+    queues:MODEL       set          its side queues and -Q queues that have held messages, for `max_waiting`
     card_queues        sorted set   [model, card queue, shared queue] -> until when a worker serves it;
                                     also [model, side queue, the queue that it is beside]
     delayed:MODEL      sorted set   "HOME LIST\\nmessage" -> when it is due
+    news:MODEL         string       a countdown began or a card queue opened, a moment ago
+    tally:LIST         hash         `extra`: its calls beyond one a message; `bulk`: its calls of `imap`
+    tenant:DIGEST:LIST list         one tenant's messages, which belong to that list
+    turns:LIST         sorted set   digest of a tenant with messages -> its place in turn (lua/queues.lua)
+    totals:MODEL       hash         counts that outlive workers (`totals.Totals`), such as `refusals`
+    counted:HOLDER     string       the number of its last addition to those, so that a repeat adds nothing
     note:MODEL         string       why its last worker could not start
     dead               hash         id -> dead letter
     payload:ID         string       large values, where no folder is configured
     stream:ID          string       an `imap` is open, and how many messages it has sent; its sender renews it
     replies:ID         list         its results, which expire with it
     parts:ID           stream       the parts of a generator task, which expire with its result
+    timings:ID         string       a call's timings, where the result backend has no room for them
     pulse              string       when any lease was last renewed
-    swept, swept:all   string       expired leases, and long-abandoned queues, were looked at a moment ago
+    swept, swept:all   string       queues abandoned lately, and long ago, were looked at a moment ago
     grace              string       Redis was away: nothing is reaped or admitted
     lock:NAME          string       a short mutual exclusion
+
+A LIST is one of kombu's, which hold a queue's messages, or that of a `fair_queue`.
 """
 
 from bisect import bisect
@@ -36,9 +49,15 @@ from collections.abc import Sequence
 from functools import cache
 from urllib.parse import quote
 
+from .messages import CHUNK_HEADER, SENT_HEADER
+
 FORMAT_VERSION = 1
 BULK_PRIORITY = 9
 """The lowest, since Celery on Redis serves priority 0 first."""
+FAIR_SUFFIX = "@fair"
+NEWS_SECONDS = 0.5
+ANNOUNCED_MARK = b', "announced": true}'
+"""How a message ends once a worker has told Celery's monitors of it, and has then handed it back."""
 
 
 def shared_queue(model: str) -> str:
@@ -56,6 +75,15 @@ def side_queue(queue: str, label: str) -> str:
     Once no worker serves it, its messages go back to the front of `queue`, as those of a card's queue do.
     """
     return f"{queue}@{quote(label, safe=':')}"
+
+
+def fair_queue(queue: str) -> str:
+    """It has one list, with a token for each message of `queue` that waits for its tenant's turn.
+
+    The tokens ring the doorbell, and let Celery's own tools count and purge those messages. Workers of
+    earlier releases never look there.
+    """
+    return queue + FAIR_SUFFIX
 
 
 def is_routed_queue(queue: str, model: str) -> bool:
@@ -76,6 +104,9 @@ class Keys:
         """A queue as kombu lays it out: one list a priority, most urgent first, consumed from the right."""
         return [self._prefix + queue + suffix for suffix in self._suffixes]
 
+    def tokens(self, queue: str) -> str:
+        return self._prefix + fair_queue(queue)
+
     def list_for(self, queue: str, priority: int) -> str:
         return self.lists(queue)[bisect(self._steps, priority) - 1]
 
@@ -84,6 +115,9 @@ class Keys:
         return (
             f"local BASE, PREFIX = {_lua_string(self._base)}, {_lua_string(self._prefix)}\n"
             f"local PRIORITY_SUFFIXES = {{{suffixes}}}\n"
+            f"local FAIR_SUFFIX, NEWS_MS = '{FAIR_SUFFIX}', {NEWS_SECONDS * 1000:.0f}\n"
+            f"local CHUNK_MARK, SENT_MARK = '\"{CHUNK_HEADER}\"', '\"{SENT_HEADER}\"'\n"
+            f"local ANNOUNCED_MARK = '{ANNOUNCED_MARK.decode()}'\n"
         )
 
 

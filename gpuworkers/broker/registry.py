@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Literal
 
 from ..scheduling.routing import Capacity
@@ -18,6 +20,23 @@ Standing = Literal["held", "reaped", "missing"]
 
 
 @dataclass(frozen=True)
+class Notices:
+    """What others have left for a holder to read."""
+
+    asked_to_leave: bool
+    order: bytes | None
+    drains: bytes | None
+
+
+@dataclass(frozen=True)
+class Renewed:
+    standing: Standing
+    notices: Notices
+    is_unsettled: bool
+    """Another's lease is about to run out, or a queue was just abandoned. The next renewal sees to it."""
+
+
+@dataclass(frozen=True)
 class Snapshot:
     workers: list[Capacity]
     shared_waiting: int
@@ -29,10 +48,12 @@ class Snapshot:
 @dataclass(frozen=True)
 class Backlog:
     queues: dict[str, int]
-    """Messages waiting, by queue. The shared one is first."""
+    """Calls waiting, by queue. The shared one is first."""
     delayed: int
     due: int
     """Those of `delayed` whose time has come."""
+    oldest: float | None = None
+    """Seconds that the oldest call has waited. Of many tenants, only those next in turn are looked at."""
 
     @property
     def waiting(self) -> int:
@@ -45,10 +66,10 @@ class Registry:
         self._redis = broker.redis
         self._keys = broker.keys
 
-    def renew(self, holder: Holder, lease: float, pool_lease: float, grace: float) -> tuple[Standing, bool]:
-        """Also says whether the slot is asked for. `grace` applies if Redis turns out to be empty."""
+    def renew(self, holder: Holder, lease: float, pool_lease: float, grace: float) -> Renewed:
+        """`grace` applies if Redis turns out to be empty."""
         capacity = [holder.queue, holder.batch, holder.figures.rate, holder.running]
-        standing, asked = self._broker.run(
+        standing, is_unsettled, asked, order, drains = self._broker.run(
             "renew",
             holder.id,
             *(round(seconds * 1000) for seconds in (lease, pool_lease, grace)),
@@ -56,10 +77,18 @@ class Registry:
             holder.model or "",
             holder.queue or "",
             shared_queue(holder.model or ""),
-            json.dumps(capacity) if holder.accepting else "",
+            json.dumps(capacity) if holder.accepting and holder.queue else "",
             *holder.side_queues,
         )
-        return standing.decode(), bool(asked)
+        return Renewed(standing.decode(), Notices(bool(asked), order, drains), bool(is_unsettled))
+
+    def notices(self, holder: str) -> Notices | None:
+        """In one command, with no renewal. None if Redis has lost its data."""
+        keys = self._keys
+        pulse, asked, order, drains = self._redis.mget(
+            keys("pulse"), keys("asked", holder), keys("order", holder), keys("drains")
+        )
+        return Notices(bool(asked), order, drains) if pulse else None
 
     def resign(self, holder: str, *, lost: bool = False) -> None:
         self._broker.run("resign", holder, int(lost))
@@ -85,7 +114,7 @@ class Registry:
     def overdue(self, holders: Sequence[str], lease: float) -> bool:
         """Whether any of `holders` has missed renewals, so that its slots may soon be free."""
         expiries = self._redis.zmscore(self._keys("leases"), holders) if holders else []
-        soon_ms = (self._broker.now() + 0.75 * lease) * 1000
+        soon_ms = (self._broker.now() + 0.7 * lease) * 1000
         return any(expiry and expiry < soon_ms for expiry in expiries)
 
     def snapshot(self, model: str) -> Snapshot:
@@ -98,18 +127,22 @@ class Registry:
         return Snapshot(workers, waiting, staffed=bool(members), note=note.decode())
 
     def backlog(self, model: str, extra_queues: Sequence[str] = ()) -> Backlog:
-        siblings = sorted(queue.decode() for queue in self._redis.smembers(self._keys("siblings", model)))
-        queues = [shared_queue(model), *siblings, *extra_queues]
-        delayed = self._keys("delayed", model)
-        pipeline = self._redis.pipeline(transaction=False)
-        pipeline.zcard(delayed).zcount(delayed, "-inf", self._broker.now() * 1000)
-        for queue in queues:
-            for name in self._keys.lists(queue):
-                pipeline.llen(name)
-        total, due, *lengths = pipeline.execute()
-        step = len(lengths) // len(queues)
-        waiting = {queue: sum(lengths[i * step : (i + 1) * step]) for i, queue in enumerate(queues)}
-        return Backlog(waiting, total, due)
+        shared = shared_queue(model)
+        now_ms, delayed, due, first_due_ms, counts, times = self._broker.run(
+            "backlog", model, shared, *extra_queues
+        )
+        calls = {
+            queue.decode(): count for queue, count in sorted(zip(counts[::2], counts[1::2], strict=True))
+        }
+        since = [_waiting_since(sent / 1000, eta) for sent, eta in zip(times[::2], times[1::2], strict=True)]
+        since += [first_due_ms / 1000] if due else []
+        oldest = max(0.0, now_ms / 1000 - min(since)) if since else None
+        return Backlog({shared: 0} | calls, delayed, due, oldest)
+
+    def scheduled(self, model: str, limit: int = 100) -> list[tuple[float, bytes]]:
+        """The messages whose countdowns end first, each with that time by Redis's clock."""
+        entries = self._redis.zrange(self._keys("delayed", model), 0, limit - 1, withscores=True)
+        return [(due_ms / 1000, entry.partition(b"\n")[2]) for entry, due_ms in entries]
 
     def note(self, model: str) -> str | None:
         """Why the model's last worker could not start, unless one has started since."""
@@ -121,3 +154,9 @@ class Registry:
             self._redis.delete(self._keys("note", model))
         else:
             self._redis.set(self._keys("note", model), text.encode(errors="replace"), ex=NOTE_SECONDS)
+
+
+def _waiting_since(sent: float, eta: bytes) -> float:
+    with suppress(ValueError, OverflowError):
+        return max(sent, datetime.fromisoformat(eta.decode()).timestamp())
+    return sent

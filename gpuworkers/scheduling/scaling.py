@@ -13,7 +13,9 @@ IDLE_LOADS = 5
 @dataclass(frozen=True, kw_only=True)
 class Demand:
     backlog: int
-    """Messages waiting in the model's queues."""
+    """Calls waiting in the model's queues."""
+    messages: int | None = None
+    """That carry them, if some carry several. One message keeps only one replica busy."""
     pressed_for: float
     """How long there has been a backlog, without a break and with every replica loaded."""
     active: int
@@ -31,7 +33,7 @@ def wanted_replicas(demand: Demand, bounds: Replicas) -> int:
     by_rate = math.ceil(demand.backlog / (demand.rate * horizon)) if demand.rate else 1
     # `imap` keeps its backlog short however much work is left, so persistence counts as well as length.
     by_pressure = demand.active + 1 if demand.pressed_for >= horizon else 1
-    useful = demand.active + demand.backlog
+    useful = demand.active + (demand.messages or demand.backlog)
     return max(bounds.min, min(bounds.max, useful, max(by_rate, by_pressure)))
 
 

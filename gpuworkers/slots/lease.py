@@ -11,7 +11,7 @@ from functools import partial
 
 from ..broker.connection import REDIS_ERRORS, explained
 from ..broker.records import Holder
-from ..broker.registry import Registry, Standing
+from ..broker.registry import Registry, Renewed, Standing
 from ..broker.server import describe_server
 from ..processes.background import Background
 from ..runtime import Runtime
@@ -29,10 +29,17 @@ class Renewal:
     after_outage: bool
     record: Holder
     """What the holder said of itself."""
+    order: bytes | None = None
+    """What `reload` wants of it."""
+    drains: bytes | None = None
+    """The cards that are out of service."""
 
 
 class Lease:
-    """Owns a holder's lease and record. Its thread only renews, so that nothing slow can make it lapse."""
+    """Owns a holder's lease and record. Its thread only renews, so that nothing slow can make it lapse.
+
+    A worker that holds nothing renews at every other tick, and between them only reads its notices.
+    """
 
     def __init__(
         self,
@@ -54,6 +61,7 @@ class Lease:
         self._seconds = seconds or self._pool_lease
         self._wake = threading.Event()
         self._ending = False
+        self._may_skip = False
         self._thread = threading.Thread(target=self._run, name="gpuworkers-lease", daemon=True)
 
     def start(self) -> None:
@@ -65,7 +73,8 @@ class Lease:
             # A young, empty Redis may have just lost the slots of holders who have yet to come back.
             # The private one keeps its data, so there it can only mean that nobody has been here.
             is_suspect = server.uptime is not None and not self._runtime.private_broker
-            self._renew(grace=max(0.0, self._pool_lease - (server.uptime or 0)) if is_suspect else 0.0)
+            grace = max(0.0, self._pool_lease - (server.uptime or 0)) if is_suspect else 0.0
+            self._renew(self._record(), grace)
         self._thread.start()
 
     def announce(self) -> None:
@@ -82,25 +91,37 @@ class Lease:
         if self._thread.is_alive():
             self._thread.join()
         with suppress(*REDIS_ERRORS):
-            self._renew(grace=self._pool_lease)  # Publishes the last state, which closes a worker's queue.
+            self._renew(self._record(), self._pool_lease)  # The last state closes a worker's queue.
             self._registry.resign(self.id, lost=lost)
 
-    def _renew(self, grace: float) -> tuple[Standing, bool, Holder]:
-        holder = replace(self._describe(), id=self.id)
-        return *self._registry.renew(holder, self._seconds, self._pool_lease, grace), holder
+    def _record(self) -> Holder:
+        return replace(self._describe(), id=self.id)
+
+    def _renew(self, record: Holder, grace: float) -> Renewed:
+        return self._registry.renew(record, self._seconds, self._pool_lease, grace)
+
+    def _tick(self, record: Holder, since_last: float, *, is_usual: bool) -> Renewed:
+        may_skip, self._may_skip = self._may_skip and is_usual, False
+        is_idle = record.state in ("ready", "parked") and not record.running and record.idle_for > since_last
+        if may_skip and is_idle and (notices := self._registry.notices(self.id)):
+            return Renewed("held", notices, is_unsettled=False)
+        renewed = self._renew(record, self._pool_lease)
+        self._may_skip = is_idle and renewed.standing == "held" and not renewed.is_unsettled
+        return renewed
 
     def _run(self) -> None:
         tick = min(LONGEST_TICK_SECONDS, self._pool_lease / RENEWALS_A_LEASE)
         upkeep = Background("upkeep", lambda error: logger.error("A lease's upkeep failed.", exc_info=error))
-        renewed = time.monotonic()
+        heard = time.monotonic()
         while True:
-            self._wake.wait(tick)
+            has_changed = self._wake.wait(tick)
             self._wake.clear()
             if self._ending:
                 upkeep.close()
                 return
             try:
-                standing, asked, record = self._renew(grace=self._pool_lease)
+                record, since_last = self._record(), time.monotonic() - heard
+                reply = self._tick(record, since_last, is_usual=not has_changed and since_last < 1.5 * tick)
             except REDIS_ERRORS as error:
                 if self.reachable:
                     logger.warning(
@@ -109,11 +130,14 @@ class Lease:
                 self.reachable = False
                 continue
             # The reply that told of a lapse can itself be lost, so any long gap counts as an outage.
-            after_outage = not self.reachable or time.monotonic() - renewed > self._seconds
+            after_outage = not self.reachable or time.monotonic() - heard > self._seconds - tick
             if not self.reachable:
                 logger.warning("Redis is back.")
-            self.reachable, renewed = True, time.monotonic()
-            renewal = Renewal(standing, asked, after_outage, record)
+            self.reachable, heard = True, time.monotonic()
+            standing, notices = reply.standing, reply.notices
+            renewal = Renewal(
+                standing, notices.asked_to_leave, after_outage, record, notices.order, notices.drains
+            )
             if standing != "held" or after_outage:
                 upkeep.submit(self._on_renewal, renewal)
             else:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from ..broker.census import Census, take_census
+from ..broker.census import Census, anything_waits, take_census
 from ..broker.connection import Broker
+from ..broker.keys import shared_queue
 from ..scheduling.scaling import Demand, wanted_replicas
 from ..settings.schema import ModelSettings
 from .booking import POLL_SECONDS, Answer, Booking
@@ -16,6 +17,8 @@ RELAXED_POLL_SECONDS = 0.5
 """While other replicas serve the model, nobody is waiting for this one in particular."""
 DEFERENCE_SECONDS = RELAXED_POLL_SECONDS + POLL_SECONDS
 """How long the model's other parked workers get to find free room, before this one displaces anybody."""
+DORMANT_SECONDS = 10.0
+"""For this long after a census found no replica and no work, only a message calls for another."""
 
 
 class Waker:
@@ -34,10 +37,11 @@ class Waker:
         self._broker = broker
         self._booking = booking
         self._model = model
-        self._queues = queues
+        self._queues = [shared_queue(model.name), *queues]
         self._standby = standby
         self._pressed_since: float | None = None
         self._asking_since = 0.0
+        self._dormant_until = 0.0
 
     def try_to_wake(self) -> bool:
         """`replicas.max` binds the workers of `up`. One that a person started was meant to run."""
@@ -45,6 +49,9 @@ class Waker:
         self.look_at = now + POLL_SECONDS
         if not self._standby and not bounds.elastic:
             return self._booking.ask(wait=True) is Answer.GRANTED
+        if now < self._dormant_until and not anything_waits(self._broker, self._model.name, self._queues):
+            return False
+        self._dormant_until = 0.0
         census = take_census(self._broker, self._model.name, self._queues)
         extra = census.replicas >= max(1, bounds.min)
         if extra:
@@ -54,6 +61,8 @@ class Waker:
         if wanted <= census.replicas:
             if self._booking.in_line:
                 self._booking.release()
+            if not census.replicas:
+                self._dormant_until = now + DORMANT_SECONDS
             return False
         if not self._booking.in_line:
             self._asking_since = now
@@ -70,6 +79,7 @@ class Waker:
             self._pressed_since = None
         return Demand(
             backlog=census.overflow + census.routed,
+            messages=census.messages,
             pressed_for=now - (self._pressed_since or now),
             active=census.replicas,
             rate=fmean(census.rates) if census.rates else None,

@@ -1,6 +1,7 @@
 """Carries out the state machine's exchanges with Redis: one round trip a batch, under load."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,8 +12,9 @@ from ..broker.connection import REDIS_ERRORS
 from ..broker.dead import DeadLetter
 from ..broker.doorbell import Doorbell
 from ..broker.inbox import Inbox, Requeue, home_list
+from ..broker.keys import ANNOUNCED_MARK, NEWS_SECONDS
 from ..broker.messages import CHUNK_HEADER, Stored
-from ..broker.outbox import with_items
+from ..broker.outbox import unannounced, with_items
 from ..broker.payloads import FOREVER_SECONDS, GRACE_SECONDS, Reference
 from ..broker.records import dump
 from ..runtime import Runtime
@@ -26,6 +28,10 @@ logger = logging.getLogger(__name__)
 
 FALSE_ALARM_SECONDS = 0.002
 """The pause after a ring for a message that another worker got, so that idle workers do not stampede."""
+LOOK_SECONDS = 0.15
+"""The least time between an idle worker's looks for what rings no bell."""
+QUIET_SECONDS = 5.0
+"""An idle worker fetches this often even with no news, since workers of earlier releases give none."""
 MOST_NOTES = 20
 
 
@@ -50,6 +56,7 @@ class Fetcher:
         self._post = post
         self._countdown_ends: float | None = None
         self._false_alarm = False
+        self._quiet_until = self._looked = 0.0
         self._spent: list[Reference] = []
 
     def exchange(self, command: Exchange) -> None:
@@ -57,6 +64,11 @@ class Fetcher:
         try:
             self._release(command)
             rang = bool(command.wait) and self._wait(command.wait, self._inbox.watched(turns))
+            if not rang and self._would_find_nothing(command, [self._code_label, *turns]):
+                self._false_alarm = False
+                self._post(Exchanged())
+                return
+            self._quiet_until, self._looked = 0.0, time.monotonic()
             fetch = self._inbox.exchange(
                 [task.tag for task in command.acks],
                 command.wanted,
@@ -66,16 +78,20 @@ class Fetcher:
             )
         except REDIS_ERRORS as error:
             self._doorbell.reset()
+            self._quiet_until = 0.0
             self._post(ExchangeFailed(f"{type(error).__name__}: {str(error).rstrip('.')}"))
             return
         now = time.monotonic()
         if command.wanted:
             self._countdown_ends = None if fetch.next_due is None else now + fetch.next_due
             self._false_alarm = rang and not fetch.messages
-        tasks = [
-            self._intake.admit(tag, raw, now - fetch.clock, announced=fetch.sides.get(tag) in turns)
-            for tag, raw in fetch.messages
-        ]
+        if fetch.is_quiet:
+            self._quiet_until = min(now + QUIET_SECONDS, self._countdown_ends or math.inf)
+        tasks = []
+        for tag, raw in fetch.messages:
+            # Workers of earlier releases leave no mark on what they set aside under a rate limit.
+            announced = raw.endswith(ANNOUNCED_MARK) or fetch.sides.get(tag) in turns
+            tasks.append(self._intake.admit(tag, raw, now - fetch.clock, announced=announced))
         self._post(Exchanged(tasks, fetch.is_full))
 
         # A message that was handed on still needs its payload.
@@ -85,6 +101,17 @@ class Fetcher:
             with suppress(*REDIS_ERRORS):
                 self._payloads.keep(self._spent, GRACE_SECONDS)
                 self._spent = []
+
+    def _would_find_nothing(self, command: Exchange, labels: Sequence[str]) -> bool:
+        """Spares Redis an idle worker's fetches, at the price of one command now and then."""
+        now = time.monotonic()
+        releases = command.acks or command.returns or command.dead_letters or command.lapse
+        if releases or not (command.wait and command.steals) or now >= self._quiet_until:
+            return False
+        if now - self._looked < LOOK_SECONDS:
+            return True
+        last_look, self._looked = self._looked, now
+        return not self._inbox.has_news(labels) and time.monotonic() - last_look < NEWS_SECONDS
 
     def _wait(self, seconds: float, lists: Sequence[str]) -> bool:
         if self._false_alarm:
@@ -102,7 +129,7 @@ class Fetcher:
                 self._inbox.restore()
         returns = sorted(command.returns, key=lambda each: int(each.task.tag.partition(":")[0]))
         if aside := {each.task.tag: each.side_queue for each in returns if each.side_queue}:
-            self._inbox.set_aside(aside)
+            self._inbox.set_aside(aside, {each.task.tag for each in returns if _was_announced(each)})
         if requeues := [self._requeue(each) for each in returns if not each.side_queue]:
             self._inbox.give_back(requeues)
             if delays := [time.monotonic() + each.delay for each in requeues if each.delay]:
@@ -116,12 +143,12 @@ class Fetcher:
     def _requeue(self, returned: Return) -> Requeue:
         task = returned.task
         if not returned.history:
-            return Requeue(task.tag, returned.delay)
-        stored: Stored = task.delivery.stored
+            return Requeue(task.tag, returned.delay, announced=_was_announced(returned))
+        stored = unannounced(task.delivery.stored)
         stored = stored.with_history({**returned.history, "events": self._notes(stored, returned.note)})
         is_split = returned.cause is ReturnCause.SUSPECT and task.items > 1
         parts = _halves(task, stored) if is_split else [stored]
-        return Requeue(task.tag, returned.delay, [part.dump() for part in parts])
+        return Requeue(task.tag, returned.delay, [part.dump() for part in parts], announced=not is_split)
 
     def _notes(self, stored: Stored, note: str | None) -> list[str]:
         added = [f"{time.strftime('%Y-%m-%d %H:%M:%S %z')}: on {self._hostname}, {note}"] if note else []
@@ -145,6 +172,10 @@ class Fetcher:
             message=delivery.raw.decode(errors="surrogateescape"),
             **(delivery.stored.names() if delivery.stored else {}),
         )
+
+
+def _was_announced(returned: Return) -> bool:
+    return returned.cause not in (ReturnCause.NOT_DUE, ReturnCause.OTHER_CODE)
 
 
 def _halves(task: Task, stored: Stored) -> list[Stored]:

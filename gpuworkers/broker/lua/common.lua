@@ -1,15 +1,6 @@
--- Stands before every script. keys.py lists the keys, and defines BASE, PREFIX and PRIORITY_SUFFIXES.
+-- Stands before every script, after queues.lua.
 
 local TOMBSTONE_MS = 3600000
-
-local function key(kind, of)
-  return of and BASE .. kind .. ':' .. of or BASE .. kind
-end
-
-local function now_ms()
-  local time = redis.call('TIME')
-  return time[1] * 1000 + math.floor(time[2] / 1000)
-end
 
 -- A full Redis refuses a script only at its first write, and only if that could add memory. Workers
 -- must go on, since they are what empties it.
@@ -17,21 +8,39 @@ local function go_on_when_full()
   redis.call('DEL', key('nothing'))
 end
 
+-- Returns whether the holder is new to that hash.
 local function enlist(holder, hash, value)
-  redis.call('HSET', hash, holder, value)
+  if redis.call('HSET', hash, holder, value) == 0 then return false end
   redis.call('SADD', key('traces', holder), hash)
+  return true
 end
 
--- Moves a card's queue to the front of the shared one, in order.
+-- For a change that no doorbell rings for. See `Inbox.has_news`.
+local function tell_idle_workers(model)
+  redis.call('SET', key('news', model), 1, 'PX', NEWS_MS)
+end
+
+-- Moves a card's queue or a side queue to the front of another, in order.
 local function drain(queue, shared)
+  if redis.call('EXISTS', unpack(lists_of(queue))) == 0 then return end
+  local has_tenants = redis.call('EXISTS', PREFIX .. queue .. FAIR_SUFFIX) == 1
   for _, suffix in ipairs(PRIORITY_SUFFIXES) do
-    while redis.call('LMOVE', PREFIX .. queue .. suffix, PREFIX .. shared .. suffix, 'LEFT', 'RIGHT') do end
+    local list = PREFIX .. queue .. suffix
+    local tenants = has_tenants and redis.call('ZRANGE', key('turns', list), 0, -1) or {}
+    tenants[#tenants + 1] = ''
+    for _, tenant in ipairs(tenants) do
+      for message in function() return redis.call('LPOP', tenant_list(list, tenant)) or nil end do
+        put(PREFIX .. shared .. suffix, message, true)
+      end
+    end
+    redis.call('DEL', key('turns', list), key('tally', list))
   end
+  redis.call('DEL', PREFIX .. queue .. FAIR_SUFFIX, key('tally', PREFIX .. queue .. FAIR_SUFFIX))
 end
 
--- Until this time a side queue is left alone. After it, any holder's sweep drains it.
-local function keep_side_queue(model, side, until_ms)
-  redis.call('ZADD', key('card_queues'), 'GT', until_ms, cjson.encode({model, side, string.match(side, '^(.*)@')}))
+-- Its member of `card_queues`. Until the time there it is left alone, and then any holder's sweep drains it.
+local function side_queue_entry(model, side)
+  return cjson.encode({model, side, string.match(side, '^(.*)@')})
 end
 
 local function home_of(tag)
@@ -58,7 +67,7 @@ local function hand_back(holder, keep, lost)
   for _, tag in ipairs(tags) do
     if not keep[tag] then
       local message = redis.call('HGET', inflight, tag)
-      redis.call('RPUSH', home_of(tag), lost and count_lost_lease(message) or message)
+      put(home_of(tag), lost and count_lost_lease(message) or message, true)
       redis.call('HDEL', inflight, tag)
     end
   end

@@ -2,91 +2,146 @@
 -- Returns {size of that record, acknowledged tags that were no longer its own, milliseconds until the
 -- next countdown is due or -1, a sibling's oldest message as {list, digest} or {}, {tag, message, ...},
 -- the time in milliseconds if anything was fetched, {side queue's label, ...} for the first messages,
--- whether it stopped because it had enough}.
+-- whether it stopped because it had enough, the siblings that it looked at if it found nothing anywhere}.
 local holder, model, acks, wanted, sequence = ARGV[1], ARGV[2], cjson.decode(ARGV[3]), tonumber(ARGV[4]), ARGV[5]
-local sources, bulk_list, chunk_mark, takes_chunk = cjson.decode(ARGV[6]), ARGV[7], ARGV[8], ARGV[9] == '1'
-local shared_list, steals, seen_list, seen_digest = ARGV[10], ARGV[11] == '1', ARGV[12], ARGV[13]
-local side_sources = cjson.decode(ARGV[14])
-local SIBLINGS_SAMPLED, DUE_AT_ONCE = 16, 256
+local sources, bulk_list, takes_chunk = cjson.decode(ARGV[6]), ARGV[7], ARGV[8] == '1'
+local shared_list, steals, seen_list, seen_digest = ARGV[9], ARGV[10] == '1', ARGV[11], ARGV[12]
+local side_sources = cjson.decode(ARGV[13])
+local SIBLINGS_SAMPLED, DUE_AT_ONCE, STEAL_AFTER_MS, FIELDS_AT_ONCE = 16, 256, 100, 1000
 
 go_on_when_full()
 local inflight = key('inflight', holder)
-local disowned, fetched, seen, next_due, from_side, is_full = {}, {}, {}, -1, {}, false
+local disowned, fetched, seen, next_due, from_side, is_full, quiet_siblings = {}, {}, {}, -1, {}, false, false
 
 for _, tag in ipairs(acks) do
   if redis.call('HDEL', inflight, tag) == 0 then disowned[#disowned + 1] = tag end
 end
 
-local function items_of(message)
-  local after = string.match(message, '^{"lost_leases": ?%d+, ?()') or 2
-  return tonumber(string.match(message, '^"share": ?%[(%d+),', after) or 1)
-end
-
+-- Not by its share, which older senders leave out.
 local function is_of_imap(message)
-  local _, last = string.find(message, chunk_mark, 1, true)
+  local _, last = string.find(message, CHUNK_MARK, 1, true)
   return last and not string.find(message, '^: ?{[^}]*"live": ?true', last + 1)
 end
 
--- A message of `imap` is a whole batch by itself, so it is fetched alone.
-local function take(list, home, most)
-  local until_wanted = math.max(0, wanted - most)
-  while wanted > until_wanted do
-    local message = redis.call('RPOP', list)
-    if not message then return end
-    if list == bulk_list and is_of_imap(message) then
+-- Takes a tenant's oldest message, and returns whether there was one. One of `imap` is a whole batch by
+-- itself, so it is fetched alone.
+local function take_one(list, tenant, home)
+  local source = tenant_list(list, tenant)
+  if list == bulk_list then
+    local oldest = redis.call('LINDEX', source, -1)
+    if not oldest then return false end
+    if is_of_imap(oldest) then
       wanted = 0
-      if not takes_chunk or #fetched > 0 then return redis.call('RPUSH', list, message) end
+      if not takes_chunk or #fetched > 0 then return false end
     end
-    fetched[#fetched + 1] = string.format('%d:%s', sequence + #fetched / 2, home)
-    fetched[#fetched + 1] = message
-    wanted = wanted - items_of(message)
-    is_full = wanted <= 0
+  end
+  local message = redis.call('RPOP', source)
+  if not message then return false end
+  removed(list, tenant, message)
+  fetched[#fetched + 1] = string.format('%d:%s', sequence + #fetched / 2, home)
+  fetched[#fetched + 1] = message
+  wanted = wanted - share_of(message)
+  is_full = wanted <= 0
+  return true
+end
+
+local function take_in_turns(list, home, until_wanted)
+  if redis.call('EXISTS', key('turns', list)) == 0 then return end
+  if redis.call('EXISTS', tokens_of(list)) == 0 then return finish_purge(tokens_of(list)) end
+  local ordinary = redis.call('LINDEX', list, -1)
+  if ordinary then join(list, '', (share_of(ordinary))) end
+  while wanted > until_wanted do
+    local tenant, score = foremost(list)
+    if not tenant then return end
+    local took = take_one(list, tenant, home)
+    local following = redis.call('LINDEX', tenant_list(list, tenant), -1)
+    if not following then
+      leave(list, tenant)
+    elseif took then
+      redis.call('ZADD', key('turns', list), score + share_of(following), tenant)
+    end
   end
 end
 
+local function take(list, home, most, may_have_tenants)
+  local until_wanted, before = math.max(0, wanted - most), #fetched
+  if may_have_tenants then take_in_turns(list, home, until_wanted) end
+  while wanted > until_wanted and take_one(list, '', home) do end
+  -- The list is empty now, so what is left of its tally is of messages that older workers took.
+  if wanted > until_wanted and #fetched > before then redis.call('DEL', key('tally', list)) end
+end
+
 local function release_due()
-  local delayed = key('delayed', model)
-  if redis.call('EXISTS', delayed) == 0 then return end
-  local now = now_ms()
+  local delayed, now = key('delayed', model), now_ms()
   for _, entry in ipairs(redis.call('ZRANGEBYSCORE', delayed, '-inf', now, 'LIMIT', 0, DUE_AT_ONCE)) do
     local split = string.find(entry, '\n', 1, true)
-    redis.call('LPUSH', string.sub(entry, 1, split - 1), string.sub(entry, split + 1))
+    put(string.sub(entry, 1, split - 1), string.sub(entry, split + 1))
     redis.call('ZREM', delayed, entry)
   end
   local first = redis.call('ZRANGE', delayed, 0, 0, 'WITHSCORES')
   if first[2] then next_due = math.max(0, first[2] - now) end
 end
 
--- A message is taken from a sibling only when it was there at the last look too. Otherwise a slow idle
--- card would snatch what the router gave to a fast idle one.
+-- A message is taken from a sibling only when it has waited, or was there at the last look too. Otherwise a
+-- slow idle card would snatch what the router gave to a fast idle one.
 local function steal()
   local oldest = seen_list ~= '' and redis.call('LINDEX', seen_list, -1)
   if oldest and redis.sha1hex(oldest) == seen_digest then return take(seen_list, shared_list, wanted) end
-  for _, sibling in ipairs(redis.call('SRANDMEMBER', key('siblings', model), SIBLINGS_SAMPLED)) do
-    for _, suffix in ipairs(PRIORITY_SUFFIXES) do
-      oldest = redis.call('LINDEX', PREFIX .. sibling .. suffix, -1)
-      if oldest then
-        seen = {PREFIX .. sibling .. suffix, redis.sha1hex(oldest)}
-        return
-      end
+  local siblings, lists = redis.call('SRANDMEMBER', key('siblings', model), SIBLINGS_SAMPLED), {}
+  for _, sibling in ipairs(siblings) do
+    for _, suffix in ipairs(PRIORITY_SUFFIXES) do lists[#lists + 1] = PREFIX .. sibling .. suffix end
+  end
+  if #lists == 0 or redis.call('EXISTS', unpack(lists)) == 0 then
+    quiet_siblings = siblings
+    return
+  end
+  for _, list in ipairs(lists) do
+    oldest = redis.call('LINDEX', list, -1)
+    if oldest then
+      local now = now_ms()
+      if now - (sent_ms(oldest) or now) >= STEAL_AFTER_MS then return take(list, shared_list, wanted) end
+      seen = {list, redis.sha1hex(oldest)}
+      return
     end
+  end
+end
+
+local function any_exists(names)
+  return redis.call('EXISTS', unpack(names)) > 0
+end
+
+local function fetch()
+  local lists, rarities = {key('delayed', model)}, {key('delayed', model)}
+  for _, some in ipairs({side_sources, sources}) do
+    for _, source in ipairs(some) do
+      lists[#lists + 1] = source[1]
+      lists[#lists + 1] = key('turns', source[1])
+      rarities[#rarities + 1] = lists[#lists]
+    end
+  end
+  if not any_exists(lists) then return end
+  -- Most fetches meet neither a countdown nor a tenant, and one command tells.
+  local may_have_tenants = any_exists(rarities)
+  if may_have_tenants then release_due() end
+  for _, side in ipairs(side_sources) do
+    if wanted > 0 then take(side[1], side[2], side[3], may_have_tenants) end
+    while #from_side < #fetched / 2 do from_side[#from_side + 1] = side[4] end
+  end
+  for _, source in ipairs(sources) do
+    if wanted > 0 then take(source[1], source[2], wanted, may_have_tenants) end
   end
 end
 
 -- Without a lease nobody would return what is fetched.
 if wanted > 0 and redis.call('ZSCORE', key('leases'), holder) then
-  release_due()
-  for _, side in ipairs(side_sources) do
-    if wanted > 0 then take(side[1], side[2], math.min(side[3], wanted)) end
-    while #from_side < #fetched / 2 do from_side[#from_side + 1] = side[4] end
+  fetch()
+  if steals and #fetched == 0 and wanted > 0 then steal() end
+  for i = 1, #fetched, FIELDS_AT_ONCE do
+    redis.call('HSET', inflight, unpack(fetched, i, math.min(i + FIELDS_AT_ONCE - 1, #fetched)))
   end
-  for _, source in ipairs(sources) do
-    if wanted <= 0 then break end
-    take(source[1], source[2], wanted)
-  end
-  if steals and #fetched == 0 then steal() end
-  for i = 1, #fetched, 1000 do redis.call('HSET', inflight, unpack(fetched, i, math.min(i + 999, #fetched))) end
 end
 
-return {redis.call('HLEN', inflight), disowned, next_due, seen, fetched, #fetched > 0 and now_ms() or 0, from_side,
-  is_full and 1 or 0}
+return {
+  redis.call('HLEN', inflight), disowned, next_due, seen, fetched, #fetched > 0 and now_ms() or 0, from_side,
+  is_full and 1 or 0, quiet_siblings,
+}
