@@ -25,12 +25,22 @@ class Parcel:
     """Why it alone was not sent."""
 
 
+def pipeline_for(broker: Broker, parcels: Sequence[Parcel], *, atomic: bool = False) -> Any:
+    """A transaction only where one is needed, since it costs a lone call two more commands.
+
+    A nearly full Redis might refuse a payload and take its message, and a worker might fetch a message
+    between the commands that send it.
+    """
+    atomic = atomic or any(
+        not each.outgoing.is_plain or (each.packer and each.packer.payload) for each in parcels
+    )
+    return broker.redis.pipeline(transaction=atomic)
+
+
 def send_parcels(broker: Broker, payloads: Payloads, parcels: Sequence[Parcel], pipeline: Any = None) -> Any:
     """Returns the replies of `pipeline`, which may hold commands already. An error of Redis's is raised."""
     if pipeline is None:
-        # A nearly full Redis may refuse a payload and take its message, unless they are one transaction.
-        has_payload = any(parcel.packer and parcel.packer.payload for parcel in parcels)
-        pipeline = broker.redis.pipeline(transaction=has_payload)
+        pipeline = pipeline_for(broker, parcels)
     staged = []
     for parcel in parcels:
         parcel.refusal = None

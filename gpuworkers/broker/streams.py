@@ -17,7 +17,7 @@ from ..errors import PayloadError
 from ..values.envelope import Packer, brief, exception_argument
 from .connection import Broker, lua
 from .outbox import Outbox, Outgoing
-from .parcels import Parcel, send_parcels
+from .parcels import Parcel, pipeline_for, send_parcels
 from .payloads import Payloads, Reference
 
 T = TypeVar("T")
@@ -64,33 +64,38 @@ class Stream:
 
     def send(self, parcels: Sequence[Parcel], replaced: Sequence[Sent], counting: str | None) -> int:
         """Returns how many workers the model `counting` has."""
-        transaction = self._redis.pipeline().incr(self._marker).expire(self._marker, self.seconds)
+        pipeline = pipeline_for(self._broker, parcels, atomic=bool(replaced))
+        pipeline.set(self._marker, self._sends + 1, ex=self.seconds, get=True)
         if counting is not None:
-            transaction.hlen(self._broker.keys("members", counting))
-        self._stage_withdrawals(transaction, replaced)
-        replies = send_parcels(self._broker, self._payloads, parcels, transaction)
-        self._counted(replies[0], expected=self._sends + 1)
-        return 0 if counting is None else int(replies[2])
+            pipeline.hlen(self._broker.keys("members", counting))
+        self._stage_withdrawals(pipeline, replaced)
+        replies = send_parcels(self._broker, self._payloads, parcels, pipeline)
+        self._compare(replies[0])
+        self._sends += 1
+        return 0 if counting is None else int(replies[1])
 
-    def receive(self, timeout: float, spent: Sequence[Reference]) -> list[Reply]:
+    def receive(self, timeout: float, spent: Sequence[Reference], *, many: bool) -> list[Reply]:
         """Remove the payloads in `spent`, and take the replies that have come, in one round trip.
 
-        With a timeout of zero, it does not wait.
+        With a timeout of zero, it does not wait. Unless `many` are expected, it may take only the first.
         """
-        pipeline = self._redis.pipeline(transaction=False)
-        self._payloads.stage_keep(pipeline, spent, 0)
-        if timeout:
-            pipeline.blpop([self._replies], timeout)
-        *earlier, texts = pipeline.lpop(self._replies, REPLIES_AT_ONCE).execute()
-        first = earlier[-1][1:] if timeout and earlier[-1] else ()
-        replies = list(map(_parse, [*first, *(texts or ())]))
+        if timeout and not (many or spent):
+            texts = (self._redis.blpop([self._replies], timeout) or ())[1:]
+        else:
+            pipeline = self._redis.pipeline(transaction=False)
+            self._payloads.stage_keep(pipeline, spent, 0)
+            if timeout:
+                pipeline.blpop([self._replies], timeout)
+            *earlier, rest = pipeline.lpop(self._replies, REPLIES_AT_ONCE).execute()
+            texts = [*(earlier[-1][1:] if timeout and earlier[-1] else ()), *(rest or ())]
+        replies = list(map(_parse, texts))
         if not all(replies):
             self.seems_intact = False
         return [reply for reply in replies if reply]
 
     def verify(self) -> None:
         """Ask whether Redis still knows of every send."""
-        self._counted(int(self._redis.get(self._marker) or 0), expected=self._sends)
+        self._compare(self._redis.get(self._marker))
 
     def withdraw(self, messages: Sequence[Sent]) -> list[bool]:
         """Returns whether each was removed, since no worker had taken it."""
@@ -112,9 +117,8 @@ class Stream:
         self._stage_withdrawals(transaction, unanswered)
         return _payloads_of(transaction.execute()[0])
 
-    def _counted(self, sends: int, *, expected: int) -> None:
-        self._sends = sends
-        if sends != expected:
+    def _compare(self, marker: bytes | None) -> None:
+        if int(marker or 0) != self._sends:
             self.seems_intact = False
 
     def _stage_withdrawals(self, pipeline: Any, messages: Sequence[Sent]) -> list[int]:

@@ -15,7 +15,7 @@ from ..broker.messages import CHUNK_HEADER, COST_HEADER, DEADLINE_HEADER, SENT_H
 from ..broker.outbox import Outgoing
 from ..broker.parcels import Parcel
 from ..broker.payloads import GRACE_SECONDS, Reference
-from ..broker.streams import FORMAT_VERSION, Reply, Stream
+from ..broker.streams import FORMAT_VERSION, Reply, Sent, Stream
 from ..broker.totals import Totals
 from ..errors import PayloadError
 from ..runtime import Runtime
@@ -61,26 +61,17 @@ class InFlight:
         Returns how many workers the model `counting` has.
         """
         with self._sending:
-            chunks = [chunk for chunk in chunks if not chunk.done]
             was_idle = not self._chunks
-            replaced = [(chunk.spec.model, chunk.outgoing) for chunk in chunks if chunk.outgoing]
-            parcels = list(map(self._parcel, chunks))
-            self._chunks.update({chunk.first: chunk for chunk in chunks})
-            workers = self._stream.send(parcels, replaced, counting)
+            workers = self._send(chunks, counting)
             if was_idle:  # Nothing can have been lost, though the stream may have expired.
                 self._stream.seems_intact, self._interrupted = True, False
-            for chunk, parcel in zip(chunks, parcels, strict=True):
-                chunk.accepted = parcel.refusal is None
-                if parcel.refusal is not None:
-                    self._chunks.pop(chunk.first, None)
-                    self._deliver(chunk.fail(parcel.refusal))
         return workers
 
     def receive(self, timeout: float) -> list[Reply]:
         """Deliver all that has come, waiting up to `timeout` if nothing has."""
         if self._interrupted or not self._stream.seems_intact or self._to_resend:
             self._resend()
-        replies = self._stream.receive(timeout, self._spent)
+        replies = self._stream.receive(timeout, self._spent, many=len(self._chunks) > 1)
         self._spent = []
         self._accept(replies)
         if timeout and not replies and self._chunks:
@@ -100,9 +91,7 @@ class InFlight:
             sent = [chunk for chunk in chunks if self._chunks.pop(chunk.first, None)]
             if not sent:
                 return
-            removed = self._stream.withdraw(
-                [(each.spec.model, each.outgoing) for each in sent if each.outgoing]
-            )
+            removed = self._stream.withdraw(_messages_of(sent))
         self._payloads.keep(_payloads_of([c for c, gone in zip(sent, removed, strict=True) if gone]), 0)
         self._payloads.keep(_payloads_of(sent), GRACE_SECONDS)
         for chunk, gone in zip(sent, removed, strict=True):
@@ -129,10 +118,22 @@ class InFlight:
     def close(self) -> None:
         chunks = list(self._chunks.values())
         with suppress(*REDIS_ERRORS):
-            unread = self._stream.close(
-                [(each.spec.model, each.outgoing) for each in chunks if each.outgoing]
-            )
+            unread = self._stream.close(_messages_of(chunks))
             self._payloads.keep(unread + self._spent + _payloads_of(chunks), 0)
+
+    def _send(self, chunks: Sequence[Chunk], counting: str | None) -> int:
+        if not (chunks := [chunk for chunk in chunks if not chunk.done]):
+            return 0
+        replaced = _messages_of(chunks)
+        parcels = list(map(self._parcel, chunks))
+        self._chunks.update({chunk.first: chunk for chunk in chunks})
+        workers = self._stream.send(parcels, replaced, counting)
+        for chunk, parcel in zip(chunks, parcels, strict=True):
+            chunk.accepted = parcel.refusal is None
+            if parcel.refusal is not None:
+                self._chunks.pop(chunk.first, None)
+                self._deliver(chunk.fail(parcel.refusal))
+        return workers
 
     def _accepted(self) -> list[Chunk]:
         return [chunk for chunk in self._chunks.copy().values() if chunk.accepted]
@@ -181,14 +182,10 @@ class InFlight:
     def _resend(self) -> None:
         everything = self._interrupted or not self._stream.seems_intact
         with self._sending:
+            doubted, self._to_resend = self._to_resend, set()
+            self._send([chunk for chunk in self._accepted() if everything or chunk in doubted], None)
             if everything:
-                self._stream.verify()
-                self._stream.seems_intact, self._interrupted = True, True
-            chunks = [chunk for chunk in self._accepted() if everything or chunk in self._to_resend]
-        if chunks:
-            self.send(chunks)
-        self._interrupted = False
-        self._to_resend.clear()
+                self._stream.seems_intact, self._interrupted = True, False
 
     def _accept(self, replies: list[Reply]) -> None:
         references = [reply.payload for reply in replies if reply.payload]
@@ -226,6 +223,10 @@ class InFlight:
         if chunk.done and self._chunks.pop(chunk.first, None):
             self._spent += _payloads_of([chunk])
         return answers
+
+
+def _messages_of(chunks: Sequence[Chunk]) -> list[Sent]:
+    return [(chunk.spec.model, chunk.outgoing) for chunk in chunks if chunk.outgoing]
 
 
 def _payloads_of(chunks: Sequence[Chunk]) -> list[Reference]:
