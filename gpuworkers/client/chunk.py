@@ -77,6 +77,8 @@ class Chunk:
         self.shares_batches = not terms.bulk
         self.expires: float | None = None
         """The latest of its rows' deadlines, by the monotonic clock."""
+        self.late = 0
+        """How many of its callers have given up at their deadline."""
         self.outgoing: Outgoing | None = None
         """Set once Redis may have it."""
         self.accepted = False

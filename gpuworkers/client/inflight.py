@@ -61,10 +61,11 @@ class InFlight:
         Returns how many workers the model `counting` has.
         """
         with self._sending:
-            was_idle = not self._chunks
+            if was_idle := not self._chunks:
+                self._interrupted = False
             workers = self._send(chunks, counting)
             if was_idle:  # Nothing can have been lost, though the stream may have expired.
-                self._stream.seems_intact, self._interrupted = True, False
+                self._stream.seems_intact = True
         return workers
 
     def receive(self, timeout: float) -> list[Reply]:
@@ -95,8 +96,8 @@ class InFlight:
         self._payloads.keep(_payloads_of([c for c, gone in zip(sent, removed, strict=True) if gone]), 0)
         self._payloads.keep(_payloads_of(sent), GRACE_SECONDS)
         for chunk, gone in zip(sent, removed, strict=True):
-            if gone and chunk.expires is not None and chunk.expires <= time.monotonic():
-                Totals(self._broker).count(chunk.spec.model, "missed_deadlines", chunk.count)
+            if gone and chunk.late:
+                Totals(self._broker).count(chunk.spec.model, "missed_deadlines", chunk.late)
 
     def fail(self, error: Exception) -> None:
         """Give up on all that Redis has accepted. It does no I/O."""

@@ -67,6 +67,8 @@ class LiveCalls:
                 "Call the task as a plain function here."
             )
         task.__header__(*args, **kwargs)
+        if task.gpuworkers_schemas is not None:
+            args, kwargs = task.gpuworkers_schemas.for_sending(args, kwargs)
         if kwargs and not kwargs.keys().isdisjoint(spec.positional):
             bound = spec.signature.bind(*args, **kwargs)
             args, kwargs = bound.args, bound.kwargs
@@ -162,6 +164,7 @@ class LiveCalls:
 
 def _value(outcome: Any, chunk: Chunk) -> Any:
     if outcome is _LATE:
+        chunk.late += 1
         raise too_late(chunk.spec.name, chunk.terms.deadline)
     if type(outcome) is Failure:
         raise outcome.error

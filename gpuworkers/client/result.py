@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -13,9 +13,11 @@ from celery.backends.redis import RedisBackend
 from celery.result import AsyncResult, EagerResult, assert_will_not_block
 
 from ..broker.outage import OUTAGES, RETRY_SECONDS
+from ..runtime import runtime_of
 from ..upstream.backend import is_waiting, raise_parent_error
 from ..upstream.sending import tell_result
 from ..values.envelope import may_refer
+from . import parts
 from .announcements import announcements_of
 from .calls import Deadline, too_late
 from .timings import Timings, timings_of
@@ -61,7 +63,17 @@ class _Limit:
         return timed_out
 
 
-class GpuResult(AsyncResult, Generic[R]):
+class _Streaming:
+    def stream(self, after: int = 0, timeout: float | None = None) -> Iterator[Any]:
+        """A generator task's parts as they are made. `after` skips that many; `timeout` is for each part."""
+        return parts.stream(self, after, timeout)
+
+    def astream(self, after: int = 0, timeout: float | None = None) -> AsyncIterator[Any]:
+        """`stream` for asyncio."""
+        return parts.astream(self, after, timeout)
+
+
+class GpuResult(_Streaming, AsyncResult, Generic[R]):
     """Celery's `AsyncResult`, with `aget`, `stream` and `timings`."""
 
     _deadline: Deadline | None = None
@@ -105,6 +117,11 @@ class GpuResult(AsyncResult, Generic[R]):
                 pause = min(LONGEST_POLL_SECONDS, 1.5 * pause)
         value: R = self.maybe_throw(propagate=propagate)
         return value
+
+    def forget(self) -> None:
+        super().forget()
+        if any(spec.streams for spec in runtime_of(self.app).tasks.values()):
+            parts.forget(self)
 
     @property
     def timings(self) -> Timings | None:
@@ -165,7 +182,7 @@ async def _on_a_thread(limit: _Limit, look: Callable[[], Any]) -> Any:
         raise
 
 
-class EagerGpuResult(EagerResult):
+class EagerGpuResult(_Streaming, EagerResult):
     timings = None
 
     async def aget(self, timeout: float | None = None, *, propagate: bool = True) -> Any:
