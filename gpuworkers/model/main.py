@@ -2,7 +2,6 @@
 
 import faulthandler
 import gc
-import multiprocessing
 import os
 import pickle
 import signal
@@ -16,17 +15,19 @@ from queue import SimpleQueue
 from typing import Any
 
 from celery import signals
-from celery._state import _set_task_join_will_block
-from celery.app.trace import setup_worker_optimizations
 
 from ..broker.outage import RETRY_SECONDS, current_outage
 from ..runtime import Runtime
 from ..scheduling.batching import head_start
+from ..upstream.app import forbid_waiting_for_results
 from .caller import raise_soft_limit
-from .executor import Executor, Work
+from .executor import Executor
 from .loading import adapter_for, load_failure, load_model
+from .memory_limit import watching_memory
 from .origin import import_app
 from .protocol import TOKEN, Boot, Broken, Drop, Loaded, Outage, frame, unframe
+from .startup import start_up
+from .work import Work
 
 SWITCH_INTERVAL_SECONDS = 0.0005
 """So that the thread that feeds the card does not wait 5 ms for one that stores results."""
@@ -83,15 +84,12 @@ def boot_model(boot: Boot) -> Runtime:
     sys.path[:] = boot.origin.sys_path
     adapter_for(boot.slot).cap(boot.slot)
     runtime = import_app(boot.origin, boot.slot.name)
+    if boot.settings is not None:  # Not the file's, which a failed reload may have left wrong.
+        runtime.settings = boot.settings
     runtime.in_worker = True
-    app = runtime.app
-    app.loader.init_worker()
-    app.loader.init_worker_process()
-    multiprocessing.current_process().name = "Model"
-    app.log.setup(boot.loglevel, boot.logfile, redirect_stdouts=False, colorize=False, hostname=boot.hostname)
-    setup_worker_optimizations(app, boot.hostname)
-    _set_task_join_will_block(True)
-    signals.worker_process_init.send(sender=None)
+    forbid_waiting_for_results()
+    start_up(runtime.app, boot)
+    del sys.argv[1:]
     load_model(runtime, boot.slot)
     return runtime
 
@@ -108,7 +106,7 @@ def _serve(executor: Executor, messages: Iterator[Any], tokens: int) -> None:
     def reader() -> None:
         for message in messages:
             if isinstance(message, Drop):
-                executor.dropped.update(message.tags)
+                executor.drop(message)
             else:
                 give_way()
                 read.put(executor.read(message))
@@ -149,9 +147,12 @@ def main(link_descriptor: int, tokens: int) -> int:
     except BaseException as error:
         link.report(load_failure(boot.slot, error))
         os._exit(1)
-    executor = Executor(runtime, boot.slot, boot.hostname, link.report)
+    most_memory = runtime.app.either(
+        "worker_max_memory_per_child", boot.origin.flags.get("max_memory_per_child")
+    )
+    executor = Executor(runtime, boot.slot, boot.hostname, watching_memory(link.report, most_memory))
     gc.freeze()  # Otherwise each full collection walks the framework's million objects, and stalls the card.
-    link.report(Loaded(executor.held()))
+    link.report(Loaded(executor.held(), runtime.model(boot.slot.name).version))
     _essential(lambda: _report_delays(link, executor), "watch")
     try:
         _serve(executor, messages, tokens)
@@ -161,7 +162,7 @@ def main(link_descriptor: int, tokens: int) -> int:
     if executor.broken:
         link.report(Broken(executor.broken))
         os._exit(1)  # A framework's own clean-up may hang on a broken context.
-    signals.worker_process_shutdown.send(sender=None, pid=os.getpid(), exitcode=0)
+    signals.worker_process_shutdown.send(sender=boot.hostname, pid=os.getpid(), exitcode=0)
     return 0
 
 
