@@ -32,7 +32,8 @@ def pipeline_for(broker: Broker, parcels: Sequence[Parcel], *, atomic: bool = Fa
     between the commands that send it.
     """
     atomic = atomic or any(
-        not each.outgoing.is_plain or (each.packer and each.packer.payload) for each in parcels
+        each.outgoing.items > 1 or each.outgoing.bulk or (each.packer and each.packer.payload)
+        for each in parcels
     )
     return broker.redis.pipeline(transaction=atomic)
 

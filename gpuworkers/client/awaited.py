@@ -104,4 +104,4 @@ class AwaitedTasks:
 
 def _outcome(call: _Call) -> Any:
     refusal = next((parcel.refusal for parcel in call.parcels if parcel.refusal), None)
-    return call.result if refusal is None else Failure(refusal)
+    return call.result if refusal is None else Failure.apart(refusal)

@@ -1,9 +1,11 @@
 """One message's worth of live calls or of an `imap`: its rows as they were given, and who waits for each."""
 
+import copy
 import math
 import pickle
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -32,6 +34,15 @@ _NOBODY = object()
 @dataclass(frozen=True)
 class Failure:
     error: BaseException
+
+    @classmethod
+    def apart(cls, shared: BaseException) -> "Failure":
+        """With a copy of an error that many callers have. One object would gather all their tracebacks."""
+        with suppress(Exception):
+            error = copy.copy(shared).with_traceback(shared.__traceback__)
+            error.__cause__ = shared.__cause__
+            return cls(error)
+        return cls(shared)
 
 
 class Terms(NamedTuple):
@@ -144,7 +155,7 @@ class Chunk:
         ]
 
     def fail(self, error: BaseException) -> Answers:
-        return self.answer(self.first, [Failure(error)] * self.count)
+        return self.answer(self.first, (Failure.apart(error) for _ in range(self.count)))
 
 
 class Chunker:
@@ -199,5 +210,5 @@ def outcomes_of(
             return Failure(undecodable(error))
 
     if not reply.values:
-        return [outcome(0, None)] * chunk.count if "0" in reply.errors else []
+        return [outcome(0, None) for _ in range(chunk.count)] if "0" in reply.errors else []
     return [outcome(place, value) for place, value in enumerate(reply.values)]
