@@ -6,7 +6,7 @@ three values are sent to the model's worker as data, and made again there.
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from celery.app.task import Context
@@ -48,6 +48,11 @@ def send_gpu_errbacks(runtime: Runtime, request: Any, exc: BaseException, traceb
     return request
 
 
+def reopened(task: Any, args: Sequence[Any]) -> tuple[Any, ...]:
+    """The arguments of a message that has `ERRBACK_HEADER`, as its function takes them."""
+    return (Context(args[0]), task.backend.exception_to_python(args[1]), *args[2:])
+
+
 def reopening_failures(body: Callable[..., Any]) -> Callable[..., Any]:
     """A task's body, given the request and the exception again where it was sent as an errback."""
 
@@ -55,7 +60,7 @@ def reopening_failures(body: Callable[..., Any]) -> Callable[..., Any]:
     def run(task: Any, /, *args: Any, **kwargs: Any) -> Any:
         request = task.request
         if hasattr(request, ERRBACK_HEADER) or ERRBACK_HEADER in (request.headers or ()):
-            args = (Context(args[0]), task.backend.exception_to_python(args[1]), *args[2:])
+            args = reopened(task, args)
         return body(task, *args, **kwargs)
 
     return run
