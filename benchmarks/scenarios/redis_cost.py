@@ -25,8 +25,10 @@ from .pool import MODEL, Declare, Pool
 FEW, MANY = 4, 40
 BUSY_BATCH, BUSY_SECONDS = 8, 0.25
 """Slow enough that two cores can keep 40 workers busy."""
-SETTLE_SECONDS = 2.0
+SETTLE_SECONDS = 3.0
 """For a worker that has just had work to fall back to its idle pace."""
+IDLE_SECONDS = 10.0
+"""The longest period of anything that an idle worker does."""
 
 
 def declare(task: Declare, recipe: Recipe) -> None:
@@ -51,24 +53,26 @@ class _Use:
 
 
 class _Meter:
-    def __init__(self, rig: Rig, url: str, seconds: float) -> None:
-        self._process, self._client, self._seconds = rig.redis.process, connect(url), seconds
+    def __init__(self, rig: Rig, url: str, conditions: Conditions) -> None:
+        self._process, self._client = rig.redis.process, connect(url)
+        self._scale = 0.03 if conditions.quick else 1
 
-    def idle(self) -> _Use:
+    def idle(self, seconds: float = IDLE_SECONDS) -> _Use:
         with self._window() as use:
-            time.sleep(self._seconds)
+            time.sleep(self._scale * seconds)
         return use
 
-    def under(self, call: Call, callers: int, share: float = 1) -> _Use:
-        """`share` shortens the run."""
-
+    def under(self, call: Call, callers: int, seconds: float) -> _Use:
         async def measure() -> _Use:
             async with calling(call, callers) as answered:
                 with self._window() as use:
-                    use.calls = await await_answers(answered, share * self._seconds)
+                    use.calls = await await_answers(answered, self._scale * seconds)
                 return use
 
         return asyncio.run(measure())
+
+    def connections(self) -> int:
+        return int(self._client.info("clients")["connected_clients"])
 
     @contextmanager
     def _window(self) -> Iterator[_Use]:
@@ -92,7 +96,7 @@ def redis_cost(rig: Rig, conditions: Conditions) -> RowResult:
         Pool(rig, __name__, f"replicas = {many}"),
     )
     cards = Cards(rig.folder / "cards", *[24] * many)
-    meter = _Meter(rig, pool.recipe.url, 2 * conditions.seconds)
+    meter = _Meter(rig, pool.recipe.url, conditions)
     figures: Series = {}
     lines = []
 
@@ -125,22 +129,24 @@ def redis_cost(rig: Rig, conditions: Conditions) -> RowResult:
         full = f"{report.figure(1 / cpu_seconds)} {unit}"
         lines.append([label, report.figure(commands), f"{report.figure(1e6 * cpu_seconds)} µs", full])
 
-    nobody = meter.idle()
+    nobody = meter.idle(seconds=1)
     grow(spare, few, "--standby")
     record(f"Second of a parked worker, among {few}", meter.idle(), nobody, few)
     for worker in spare.workers:
         worker.end()
     for count in (few, many):
+        connections, workers = meter.connections(), len(pool.workers)
         grow(pool, count)
+        each_holds = (meter.connections() - connections) / (count - workers)
         record(f"Second of an idle worker, among {count}", idle := meter.idle(), nobody, count)
-        busy = meter.under(echoed(pool.tasks["slow"].ainfer), 3 * BUSY_BATCH * count)
+        busy = meter.under(echoed(pool.tasks["slow"].ainfer), 3 * BUSY_BATCH * count, seconds=3)
         record(
             f"Second of a worker busy with {busy.calls / count:.0f} calls, among {count}", busy, nobody, count
         )
         if count == few:
             for way in ("ainfer", "acall"):
                 for callers in (1, 128):
-                    use = meter.under(echoed(getattr(pool.tasks["quick"], way)), callers, share=1 / 3)
+                    use = meter.under(echoed(getattr(pool.tasks["quick"], way)), callers, seconds=1)
                     record(
                         f"`{way}`, {'alone' if callers == 1 else 'among 128'}",
                         use,
@@ -149,4 +155,5 @@ def redis_cost(rig: Rig, conditions: Conditions) -> RowResult:
                         "calls a second",
                     )
     header = ["For each", "Commands", "Redis's CPU time", "One core is full at"]
-    return RowResult(figures=figures, table=report.table(header, lines))
+    notes = [f"An idle worker holds {each_holds:.0f} connections."]
+    return RowResult(figures=figures, notes=notes, table=report.table(header, lines))
