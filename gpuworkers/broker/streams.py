@@ -176,29 +176,27 @@ def send_replies(broker: Broker, payloads: Payloads, replies: Sequence[tuple[str
     A reply is given its packer's payload. If any value cannot be encoded or stored, no reply is delivered.
     """
     references = [packer.reference or reply.payload for _, reply, packer in replies]
-    arguments: list[str] = []
-    for (stream, reply, _), reference in zip(replies, references, strict=True):
-        values = (
-            [encode_value(each, pickled=True) for each in reply.values] if reply.pickled else reply.values
-        )
-        fields = [FORMAT_VERSION, reply.first, values, reply.errors, reply.seconds, reference, reply.pickled]
-        arguments += [stream, json.dumps(fields)]
-    packers = [packer for _, _, packer in replies if packer.payload]
-    if packers:
-        # A transaction, so that no reply is delivered whose payload a full Redis has refused.
-        transaction = broker.redis.pipeline()
-        for packer in packers:
-            payloads.stage(transaction, packer, STREAM_SECONDS)
-    if packers and len(transaction):
-        # The script goes as text, since redis-py would spend a round trip on asking whether it is loaded.
-        source = broker.keys.lua_constants() + lua("common") + lua("reply")
-        lifetimes = transaction.eval(source, 0, STREAM_SECONDS, *arguments).execute()[-1]
-    else:
-        lifetimes = broker.run("reply", STREAM_SECONDS, *arguments)
+    texts = [_text(reply, reference) for (_, reply, _), reference in zip(replies, references, strict=True)]
+    keys = [broker.keys(kind, stream) for stream, _, _ in replies for kind in ("stream", "replies")]
+    # A transaction, so that no reply is delivered whose payload a full Redis has refused.
+    in_redis = payloads.folder is None and any(packer.payload for _, _, packer in replies)
+    client = broker.redis.pipeline() if in_redis else broker.redis
+    for _, _, packer in replies:
+        payloads.stage(client, packer, STREAM_SECONDS)
+    # The script goes as text, since in a pipeline redis-py would first ask whether Redis has it.
+    sent = client.eval(lua("reply"), len(keys), *keys, STREAM_SECONDS, *texts)
+    lifetimes = client.execute()[-1] if in_redis else sent
     for reference, seconds in zip(references, lifetimes, strict=True):
         # The stream is closed, or belongs to an older sender, which does not renew it and asks for a day.
         if reference and not 0 < seconds <= STREAM_SECONDS:
             payloads.keep([reference], seconds)
+
+
+def _text(reply: Reply, payload: Reference | None) -> str:
+    values = [encode_value(each, pickled=True) for each in reply.values] if reply.pickled else reply.values
+    return str(
+        json.dumps([FORMAT_VERSION, reply.first, values, reply.errors, reply.seconds, payload, reply.pickled])
+    )
 
 
 def _payloads_of(texts: Iterable[bytes]) -> list[Reference]:

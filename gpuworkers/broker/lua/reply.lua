@@ -1,16 +1,14 @@
 -- Delivers replies to the streams that are still open. They last as long as their stream does.
--- ARGV is the least lifetime in seconds, then a stream and its reply in turn.
--- Returns each reply's lifetime, or 0 if its stream is closed.
+-- It runs alone, without common.lua. KEYS is each reply's stream and its list, in turn. ARGV is the least
+-- lifetime in seconds, then the replies. Returns each one's lifetime, or 0 if its stream is closed.
 local least_seconds, lifetimes = tonumber(ARGV[1]), {}
-go_on_when_full()
-for i = 2, #ARGV, 2 do
-  local stream, seconds = ARGV[i], 0
-  local left = redis.call('TTL', key('stream', stream))
+redis.call('DEL', KEYS[1] .. ':nothing') -- A first write that adds nothing lets the rest into a full Redis.
+for i = 1, #ARGV - 1 do
+  local left, replies = redis.call('TTL', KEYS[2 * i - 1]), KEYS[2 * i]
+  lifetimes[i] = left == -2 and 0 or math.max(left, least_seconds)
   if left ~= -2 then
-    seconds = math.max(left, least_seconds)
-    redis.call('RPUSH', key('replies', stream), ARGV[i + 1])
-    redis.call('EXPIRE', key('replies', stream), seconds)
+    redis.call('RPUSH', replies, ARGV[i + 1])
+    redis.call('EXPIRE', replies, lifetimes[i])
   end
-  lifetimes[#lifetimes + 1] = seconds
 end
 return lifetimes
