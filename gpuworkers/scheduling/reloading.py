@@ -1,7 +1,10 @@
-"""What `gpuworkers reload` and a worker say to each other. Both pass through Redis, as JSON."""
+"""What `gpuworkers reload` and a worker say to each other through Redis, and where a new version may load."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum, auto
+
+from .accounting import Account
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +44,24 @@ class Progress:
     version: str | None = None
     """The new one."""
     detail: str | None = None
-    """Why it failed, or why there is no room for two."""
+    """Why it failed."""
     needs_restart: tuple[str, ...] = ()
     """The settings that have changed and that a running worker cannot take up."""
+
+
+def spare_cards(accounts: Sequence[Account], name: str, own: str | None, *, moving: bool) -> list[str]:
+    """Where a replica's next process may load. A reload does not crowd replicas that were spread out."""
+    return [
+        account.card.uuid
+        for account in accounts
+        if not account.drained and (moving or own in (None, account.card.uuid) or not account.replicas(name))
+    ]
+
+
+def in_place(account: Account, name: str, size: int) -> Account:
+    """The card without one of its replicas of `name`, once the others have all taken the new size."""
+    replicas = [claim for claim in account.claims if claim.name == name and not claim.job]
+    claims = [claim for claim in account.claims if claim.name != name]
+    claims += [replace(claim, size=size) for claim in replicas[1:]]
+    card = replace(account.card, used=account.others)
+    return replace(account, card=card, claims=tuple(replace(claim, held=0) for claim in claims))

@@ -16,6 +16,7 @@ from ..errors import DeviceError, NoRoomError
 from ..runtime import Runtime
 from ..scheduling.accounting import Account, Card, Claim, no_room, other_programs
 from ..scheduling.admission import Ticket, admit, evict
+from ..settings.schema import ModelSettings
 from ..settings.units import MiB, format_size
 from .usage import SETTLE_SECONDS, Usage, is_running
 
@@ -45,6 +46,9 @@ class SlotRequest:
     @property
     def size(self) -> int:
         return self.memory + self.overhead
+
+    def sized_for(self, other: "SlotRequest | ModelSettings") -> "SlotRequest":
+        return replace(self, memory=other.memory, overhead=other.overhead, enforce=other.enforce)
 
 
 class Answer(Enum):
@@ -240,28 +244,31 @@ class Booking:
             self._ledger.reserve(self._holder, self.request.model, list(self._claims), decide)
         return not refused
 
-    def resize(self, request: SlotRequest) -> str | None:
-        """Hold what `request` asks for, on the same cards. Returns the refusal if the slot cannot grow."""
-        refusal = None
+    def resize(self, model: ModelSettings) -> str | None:
+        """Hold what `model` needs, on the same cards. Returns the refusal if the slot cannot grow."""
+        request = self.request.sized_for(model)
+        refusal: str | None = None
 
         def decide(snapshot: LedgerSnapshot) -> Entry:
             nonlocal refusal
             refusal, accounts = None, self._accounts(snapshot.claims)
             for account in accounts:
-                if replace(account, claims=(*account.claims, claims[account.card.uuid])).free < 0 < growth:
+                if replace(account, claims=(*account.claims, claims[account.card.uuid])).free < 0:
                     mine = replace(self._claims[account.card.uuid], size=0, name="")
                     beside = replace(account, claims=(*account.claims, mine))
                     refusal = no_room(request.name, request.memory, request.overhead, [beside])
             return Entry() if refusal else Entry(claims=claims)
 
         with self._lock:
-            growth = request.size - self.request.size
             claims = {
-                card: replace(claim, size=max(request.size, claim.size if claim.booked else claim.held or 0))
+                card: replace(claim, size=max(request.size, claim.size if claim.booked else 0))
                 for card, claim in self._claims.items()
             }
-            if growth and claims:
+            if request.size > self.request.size:
                 self._ledger.reserve(self._holder, request.model, list(claims), decide)
+            else:
+                for card, claim in claims.items():
+                    self._ledger.amend(card, claim)
             if refusal is None:
                 self.request, self._claims = request, claims
             return refusal
@@ -275,7 +282,8 @@ class Booking:
                 + [(card, self._holder, claim) for card, claim in theirs.items()]
             )
             self._claims, other._claims = mine, theirs
-            self.request, other.request = self._sized_as(other), other._sized_as(self)
+            request = self.request
+            self.request, other.request = request.sized_for(other.request), other.request.sized_for(request)
             self.cards, other.cards = other.cards, self.cards
             self.in_framework, other.in_framework = other.in_framework, self.in_framework
             self._usage, other._usage = other._usage, self._usage
@@ -295,10 +303,6 @@ class Booking:
     def _adopted(self, other: "Booking") -> dict[str, Claim]:
         own: dict[str, Any] = {"holder": self._holder, "job": self.request.model is None}
         return {card: replace(claim, **own) for card, claim in other._claims.items()}
-
-    def _sized_as(self, other: "Booking") -> SlotRequest:
-        theirs = other.request
-        return replace(self.request, memory=theirs.memory, overhead=theirs.overhead, enforce=theirs.enforce)
 
     def _ticket(self, cards: Sequence[str]) -> Ticket:
         request = self.request

@@ -8,7 +8,6 @@ from statistics import fmean
 
 from ..broker.census import Census, anything_waits, take_census
 from ..broker.connection import Broker
-from ..broker.keys import shared_queue
 from ..scheduling.scaling import Demand, wanted_replicas
 from ..settings.schema import ModelSettings
 from .booking import POLL_SECONDS, Answer, Booking
@@ -24,35 +23,26 @@ DORMANT_SECONDS = 10.0
 class Waker:
     """Keeps what it has seen of the model's backlog. Only the slot keeper's thread uses it."""
 
-    def __init__(
-        self,
-        broker: Broker,
-        booking: Booking,
-        model: ModelSettings,
-        queues: Sequence[str],
-        *,
-        standby: bool,
-    ) -> None:
+    def __init__(self, broker: Broker, booking: Booking, model: ModelSettings, *, standby: bool) -> None:
         self.look_at = 0.0
         self._broker = broker
         self._booking = booking
         self._model = model
-        self._queues = [shared_queue(model.name), *queues]
         self._standby = standby
         self._pressed_since: float | None = None
         self._asking_since = 0.0
         self._dormant_until = 0.0
 
-    def try_to_wake(self) -> bool:
+    def try_to_wake(self, queues: Sequence[str]) -> bool:
         """`replicas.max` binds the workers of `up`. One that a person started was meant to run."""
         bounds, now = self._model.replicas, time.monotonic()
         self.look_at = now + POLL_SECONDS
         if not self._standby and not bounds.elastic:
             return self._booking.ask(wait=True) is Answer.GRANTED
-        if now < self._dormant_until and not anything_waits(self._broker, self._model.name, self._queues):
+        if now < self._dormant_until and not anything_waits(self._broker, self._model.name, queues):
             return False
         self._dormant_until = 0.0
-        census = take_census(self._broker, self._model.name, self._queues)
+        census = take_census(self._broker, self._model.name, queues)
         extra = census.replicas >= max(1, bounds.min)
         if extra:
             self.look_at = now + RELAXED_POLL_SECONDS

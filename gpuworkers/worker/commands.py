@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
+from ..model.revision import Revision
+from ..settings.schema import ModelSettings
 from .events import LeaseLapsed
 from .task import Ending, Return, Task
 from .transitions import ModelState
@@ -87,6 +89,8 @@ class ReleaseSlot(Struct, frozen=True):
 class StartProcess(Struct, frozen=True):
     """`ProcessStarted`, and then `Loaded` or `LoadFailed`."""
 
+    revision: Revision
+
 
 class StopProcess(Struct, frozen=True):
     """`ProcessExited`."""
@@ -104,6 +108,57 @@ class Publish(Struct, frozen=True):
     state: ModelState
 
 
+class Prepare(Struct, frozen=True):
+    """Find room for the next process: `Prepared` or `PrepareFailed`."""
+
+    revision: Revision | None
+    """None to read the config and the code again."""
+    load: bool
+    """Whether to book a spare slot, if there is room for one."""
+    moving: bool = False
+    """The worker's card is drained, so only a spare slot will do."""
+
+
+class StartSpare(Struct, frozen=True):
+    """Like `StartProcess`, in the spare slot. Each answer comes inside a `FromSpare`."""
+
+    revision: Revision
+
+
+class MeasureSpare(Struct, frozen=True):
+    """It has loaded: `Measured`."""
+
+    pid: int
+    in_framework: int | None
+
+
+class StopSpare(Struct, frozen=True):
+    """`ProcessExited`."""
+
+    kill: bool
+
+
+class ReleaseSpare(Struct, frozen=True):
+    """`SpareReleased`."""
+
+
+class Switch(Struct, frozen=True):
+    """The worker's slot and process change places with the spare ones."""
+
+    revision: Revision
+
+
+class ResizeSlot(Struct, frozen=True):
+    """`SlotResized`, if it is to be `answered`. A slot that shrinks cannot be refused."""
+
+    model: ModelSettings
+    answered: bool = True
+
+
+class PublishProgress(Struct, frozen=True):
+    """A reload has reached a new stage."""
+
+
 class Log(Struct, frozen=True):
     level: int
     text: str
@@ -115,4 +170,6 @@ class Exit(Struct, frozen=True):
 
 _OfTasks = Exchange | Submit | Recall | Drop | Interrupt | Announce | Report | CheckChords
 _OfTheModel = RequestSlot | StepDown | ReleaseSlot | StartProcess | StopProcess | SignalProcess | Publish
-Command = _OfTasks | _OfTheModel | Log | Exit
+_OfTheSpare = Prepare | StartSpare | MeasureSpare | StopSpare | ReleaseSpare
+_OfAReload = _OfTheSpare | Switch | ResizeSlot | PublishProgress
+Command = _OfTasks | _OfTheModel | _OfAReload | Log | Exit

@@ -23,13 +23,17 @@ from typing import Any
 from celery.utils.time import rate
 from celery.worker import state as celery_state
 
+from ..broker.drains import drained_cards
 from ..broker.inbox import Inbox
+from ..broker.records import load
 from ..broker.registry import Registry
 from ..errors import GpuWorkersError
 from ..model.protocol import Drop, Entry, Finished, Loaded, Order
+from ..model.revision import Revision
 from ..model.timings import ServedBy
 from ..processes.background import Background
 from ..runtime import Runtime
+from ..scheduling.reloading import ReloadOrder
 from ..slots.lease import Renewal
 from . import commands, events
 from .code_versions import CodeVersions
@@ -42,6 +46,7 @@ from .reporter import Reporter
 from .revokes import is_revoked
 from .slot_keeper import SlotKeeper
 from .snapshot import Snapshot
+from .spare_keeper import SpareKeeper
 from .state import WorkerState
 from .task import Task
 from .task_events import TaskEvents
@@ -70,13 +75,16 @@ class Engine:
         self.error: GpuWorkersError | None = None
         self._worker = worker
         self._tasks = [runtime.app.tasks[spec.name] for spec in specs]
-        self._state = WorkerState(options, {s.name: runtime.batch_size(s) for s in specs}, time.monotonic())
+        revision = Revision(options.model, {s.name: runtime.batch_size(s) for s in specs}, runtime.settings)
+        self._state = WorkerState(options, revision, time.monotonic())
         self._snapshot = self._state.snapshot(time.monotonic())
         self._loop = asyncio.SelectorEventLoop()  # Not the app's choice of loop: solo runs its code here too.
         self._loop.set_exception_handler(lambda _, context: self._crash(context.get("exception"), context))
         self._thread = threading.Thread(target=self._run, name="gpuworkers-engine", daemon=True)
         self._wake_at = math.inf
         self._runner: ModelRunner | None = None
+        self._spare_runner: ModelRunner | None = None
+        self._order: bytes | None = None
         self._reports: list[commands.Announce | commands.Report | commands.CheckChords] = []
         self._crashed = False
 
@@ -89,11 +97,12 @@ class Engine:
         self._keeper = SlotKeeper(
             runtime, worker, options, inbox, inbox.side_queues([versions.label]), self.post
         )
+        self._spare = SpareKeeper(runtime, worker, self._keeper, self.post)
         self.registration = Registration(
             runtime, worker.hostname, options, inbox, self._keeper, versions, self.snapshot, self._on_renewal
         )
-        self._fetching, self._reporting, self._keeping, self._logging = (
-            Background(name, self._on_error) for name in ("fetch", "report", "slot", "log")
+        self._fetching, self._reporting, self._keeping, self._preparing, self._logging = (
+            Background(name, self._on_error) for name in ("fetch", "report", "slot", "prepare", "log")
         )
 
     def reserve(self) -> None:
@@ -145,17 +154,22 @@ class Engine:
 
     def close(self, error: GpuWorkersError | None) -> None:
         self._snapshot = replace(self._snapshot, model=ModelState.STOPPED, leaving=True)
+        self._spare.close()
         self.registration.end(error, crashed=self._crashed)
 
     def _served_by(self) -> ServedBy:
         slot = self._keeper.slot
-        return ServedBy(self._worker.hostname, slot.gpu if slot else None, self.options.model.version)
+        return ServedBy(self._worker.hostname, slot.gpu if slot else None, self._snapshot.version)
 
     def _on_renewal(self, renewal: Renewal) -> None:
         if renewal.standing != "held" or renewal.after_outage:
             self.post(events.LeaseLapsed(reaped=renewal.standing == "reaped"))
         if renewal.asked_to_leave:
             self.post(events.SlotWanted())
+        if renewal.order != self._order:
+            self._order = renewal.order
+            self.post(events.Ordered(load(ReloadOrder, renewal.order) if renewal.order else None))
+        self._keeper.drained = drained_cards(renewal.drains)
         if renewal.standing == "held":
             self._keeping.submit_if_idle(self._keeper.upkeep)
         else:
@@ -167,8 +181,14 @@ class Engine:
         else:
             self._loop.call_soon_threadsafe(self._crash, error, "")
 
-    def _launch(self) -> None:
-        self._loop.call_soon_threadsafe(self._attach, self._keeper.launch())
+    def _launch(self, revision: Revision) -> None:
+        self._loop.call_soon_threadsafe(self._attach, self._keeper.launch(revision))
+
+    def _launch_spare(self, revision: Revision) -> None:
+        try:
+            self._loop.call_soon_threadsafe(self._attach_spare, self._spare.launch(revision))
+        except OSError as error:  # The host may lack the memory for a second process.
+            self.post(events.FromSpare(events.ProcessExited(f"could not be started ({error})", killed=True)))
 
     # The rest runs on the engine's thread.
 
@@ -225,8 +245,8 @@ class Engine:
                 runner.signal(number)
             case commands.StopProcess(kill) if runner:
                 runner.stop(kill=kill)
-            case commands.StartProcess():
-                self._keeping.submit(self._launch)
+            case commands.StartProcess(revision):
+                self._keeping.submit(self._launch, revision)
             case commands.RequestSlot():
                 self._keeping.submit(self._keeper.request)
             case commands.StepDown():
@@ -239,6 +259,28 @@ class Engine:
                 self._logging.submit(logger.log, level, "%s", text)
             case commands.Exit():
                 self._loop.stop()
+            case _:
+                self._carry_out_for_a_reload(command)
+
+    def _carry_out_for_a_reload(self, command: commands.Command) -> None:
+        match command:
+            case commands.Prepare():
+                self._preparing.submit(self._spare.prepare, command)
+            case commands.StartSpare(revision):
+                self._keeping.submit(self._launch_spare, revision)
+            case commands.MeasureSpare(pid, in_framework):
+                self._keeping.submit(self._spare.measure, pid, in_framework)
+            case commands.StopSpare(kill) if self._spare_runner:
+                self._spare_runner.stop(kill=kill)
+            case commands.ReleaseSpare():
+                self._keeping.submit(self._spare.release)
+            case commands.Switch(revision):
+                self._runner, self._spare_runner = self._spare_runner, self._runner
+                self._keeping.submit(self._spare.switch, revision)
+            case commands.ResizeSlot():
+                self._keeping.submit(self._keeper.resize, command)
+            case commands.PublishProgress():
+                self.registration.lease.announce()
 
     def _send_reports(self) -> None:
         if self._reports:
@@ -251,9 +293,19 @@ class Engine:
 
     def _attach(self, runner: ModelRunner) -> None:
         self._runner = runner
-        runner.attach(self._loop, self._handle)
-        self._handle(events.ProcessStarted(runner.pid))
+        self._listen_to(runner)
         self.registration.lease.announce()
+
+    def _attach_spare(self, runner: ModelRunner) -> None:
+        self._spare_runner = runner
+        self._listen_to(runner)
+
+    def _listen_to(self, runner: ModelRunner) -> None:
+        def handle(event: events.Event) -> None:
+            self._handle(event if runner is self._runner else events.FromSpare(event))
+
+        runner.attach(self._loop, handle)
+        handle(events.ProcessStarted(runner.pid))
 
     def _publish(self, state: ModelState) -> None:
         if state is ModelState.READY and self._runner is not None:
@@ -279,8 +331,8 @@ class Engine:
         self._crashed = True
         self.error = GpuWorkersError(f"The worker failed with {error!r}. Please report the traceback above.")
         self._loop.stop()
-        if self._runner is not None:
-            self._runner.stop(kill=True)
+        for runner in filter(None, (self._runner, self._spare_runner)):
+            runner.stop(kill=True)
 
     def _stop_celery(self, error: GpuWorkersError) -> None:
         celery_state.should_stop = error.exit_code

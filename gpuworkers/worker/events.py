@@ -6,7 +6,9 @@ from msgspec import Struct
 
 from ..errors import GpuWorkersError
 from ..model.protocol import Report
+from ..model.revision import Revision
 from ..scheduling.blame import ChordState
+from ..scheduling.reloading import ReloadOrder
 from .task import Task
 
 
@@ -114,7 +116,43 @@ class ProcessExited(Struct, frozen=True):
 
 
 class Restart(Struct, frozen=True):
-    """Replace the model process once it has finished what it has started."""
+    """Reload this worker alone, and switch as soon as it can."""
+
+
+class Ordered(Struct, frozen=True):
+    """What `gpuworkers reload` wants of this worker has changed."""
+
+    order: ReloadOrder | None
+
+
+class Drained(Struct, frozen=True):
+    """Whether the worker's slot is on a card that is out of service."""
+
+    drained: bool
+
+
+class Prepared(Struct, frozen=True):
+    revision: Revision
+    has_spare: bool
+    needs_restart: tuple[str, ...] = ()
+
+
+class PrepareFailed(Struct, frozen=True):
+    error: str
+
+
+class FromSpare(Struct, frozen=True):
+    """An event of the spare slot, or of the process in it."""
+
+    event: "Event"
+
+
+class SpareReleased(Struct, frozen=True):
+    pass
+
+
+class SlotResized(Struct, frozen=True):
+    refusal: str | None = None
 
 
 class Shutdown(Struct, frozen=True):
@@ -125,4 +163,5 @@ class Shutdown(Struct, frozen=True):
 _OfTasks = Exchanged | ExchangeFailed | Reported | ChordsChecked | Revoke | RateLimits | Recalled | HandedOn
 _OfTheSlot = LeaseLapsed | SlotAnswered | StepDownAnswered | SlotReleased | SlotWanted | SlotLost
 _OfTheProcess = ProcessStarted | Report | Measured | ProcessExited
-Event = Begin | Tick | _OfTasks | _OfTheSlot | _OfTheProcess | Restart | Shutdown
+_OfAReload = Restart | Ordered | Drained | Prepared | PrepareFailed | FromSpare | SpareReleased | SlotResized
+Event = Begin | Tick | _OfTasks | _OfTheSlot | _OfTheProcess | _OfAReload | Shutdown

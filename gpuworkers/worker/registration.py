@@ -82,7 +82,8 @@ class Registration:
         self._heartbeat.stop()
 
     def describe(self, snapshot: Snapshot | None = None) -> Holder:
-        snapshot, model, keeper = snapshot or self._snapshot(), self._options.model, self._keeper
+        snapshot, keeper = snapshot or self._snapshot(), self._keeper
+        model = snapshot.settings
         slot, cards, outage = keeper.slot, self._readings.latest(keeper.booking.cards), current_outage()
         # Calls that wait under a rate limit go back to their queue when the model parks, and so wake it.
         labels = [self._versions.label, *(snapshot.throttled if snapshot.model is ModelState.READY else ())]
@@ -101,11 +102,11 @@ class Registration:
             model=model.name,
             state=snapshot.state,
             framework=model.framework,
-            version=model.version,
+            version=snapshot.version,
             pool="solo" if self._options.solo else "process",
             model_pid=snapshot.pid,
             gpu=cards[0].uuid if cards else None,
-            queue=keeper.queue,
+            queue=keeper.queue if self._inbox.serves_own_queue else None,
             extra_queues=self._inbox.extra_queues,
             threads=slot.threads if slot else None,
             batch=snapshot.batch_size,
@@ -121,6 +122,10 @@ class Registration:
             if snapshot.model is ModelState.STOPPED
             else tuple(self._inbox.side_queues(labels)),
             signatures=self._versions.signatures,
+            takes_orders=True,
+            slot_size=model.size,
+            allowed_cards=tuple(keeper.booking.request.cards),
+            reload=snapshot.reload,
         )
 
     def _beat(self) -> Holder:

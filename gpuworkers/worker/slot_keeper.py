@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..broker.connection import REDIS_ERRORS, explained
+from ..broker.drains import Drains
 from ..broker.inbox import Inbox
 from ..broker.keys import card_queue
 from ..broker.outage import RETRY_SECONDS, through_outage
@@ -17,22 +18,37 @@ from ..devices.inventory import Inventory
 from ..errors import DeviceError, NoRoomError
 from ..model.origin import origin_of
 from ..model.protocol import Boot
+from ..model.revision import Revision
 from ..runtime import Runtime
 from ..scheduling.accounting import Card
+from ..settings.schema import ModelSettings
 from ..settings.units import format_size
 from ..slot import Slot
 from ..slots.booking import Answer, Booking, SlotRequest
 from ..slots.waking import Waker
-from .events import Event, Measured, SlotAnswered, SlotLost, SlotReleased, StepDownAnswered
+from .commands import ResizeSlot
+from .events import (
+    Drained,
+    Event,
+    Measured,
+    SlotAnswered,
+    SlotLost,
+    SlotReleased,
+    SlotResized,
+    StepDownAnswered,
+)
 from .options import Options
 from .process import ModelProcess, ModelRunner
 from .solo import SoloRunner
 
 logger = logging.getLogger(__name__)
 
+DRAINED_POLL_SECONDS = 0.5
+_ALL_DRAINED = "Every card that it may use is drained. Put one back with `gpuworkers drain GPU --undo`."
+
 
 class SlotKeeper:
-    """Owns the worker's booking. It runs on a thread of its own, and other threads only read its fields."""
+    """Owns the worker's booking. It runs on a thread of its own, and other threads read its fields."""
 
     def __init__(
         self,
@@ -59,6 +75,9 @@ class SlotKeeper:
         self.slot: Slot | None = None
         self.queue: str | None = None
         """The queue of the slot's card."""
+        self.drained: frozenset[str] = frozenset()
+        """The cards that are out of service. The lease's last renewal sets this."""
+        self._was_drained = False
         self._pid: int | None = None
         self._runtime = runtime
         self._broker = runtime.connect()
@@ -66,12 +85,15 @@ class SlotKeeper:
         self._options = options
         self._inbox = inbox
         self._post = post
-        self._origin = origin_of(runtime, model.name)
-        queues = [*options.queues, *side_queues]
-        self._waker = Waker(self._broker, self.booking, model, queues, standby=options.standby)
+        self.origin = origin_of(runtime, model.name)
+        self._side_queues = side_queues
+        self._waker = Waker(self._broker, self.booking, model, standby=options.standby)
 
     def reserve(self) -> None:
-        """The first try for a slot, before the engine runs. A worker that cannot wait for room is refused."""
+        """The first try for a slot, before the engine runs. A worker that cannot wait for room is refused.
+
+        Any worker waits for a card that is drained, so that what starts it need not know of drains.
+        """
         options, booking = self._options, self.booking
         with explained(self._broker.address):
             booking.require_possible()
@@ -82,13 +104,24 @@ class SlotKeeper:
                 while booking.ask(wait=False) is Answer.NOT_YET:
                     time.sleep(RETRY_SECONDS)
             elif booking.take_now() is not Answer.GRANTED:
-                raise NoRoomError(booking.refusal)
+                drained = Drains(self._broker).cards()
+                if drained.isdisjoint(booking.request.cards):
+                    raise NoRoomError(booking.refusal)
             Registry(self._broker).leave_note(options.model.name, None)
         booking.refusal = None
 
     def request(self) -> None:
         try:
-            self._post(SlotAnswered(self._waker.try_to_wake(), self._waker.look_at - time.monotonic()))
+            if (cards := self.booking.request.cards) and self.drained.issuperset(cards):
+                if self.booking.in_line:
+                    self.booking.release()
+                self.booking.refusal = _ALL_DRAINED
+                self._post(SlotAnswered(False, DRAINED_POLL_SECONDS))
+                return
+            if self.booking.refusal is _ALL_DRAINED:
+                self.booking.refusal = None
+            granted = self._waker.try_to_wake([*self._inbox.pooled_queues, *self._side_queues])
+            self._post(SlotAnswered(granted, self._waker.look_at - time.monotonic()))
         except (DeviceError, *REDIS_ERRORS) as error:
             if isinstance(error, DeviceError):
                 self.booking.refusal = str(error)
@@ -103,6 +136,7 @@ class SlotKeeper:
     def release(self) -> None:
         through_outage(self.booking.release, passes=lambda error: isinstance(error, REDIS_ERRORS))
         self.slot = self.queue = None
+        self._tell_if_drained()
         self._post(SlotReleased())
 
     def loaded(self, pid: int) -> None:
@@ -113,13 +147,43 @@ class SlotKeeper:
     def upkeep(self, *, lapsed: bool = False) -> None:
         """Report the slot's use, and write the slot again if the ledger has lost it or the lease `lapsed`."""
         self._measure()
+        self._tell_if_drained()
         with suppress(DeviceError, *REDIS_ERRORS):  # The readings and the lease report those.
             if not (self.booking.retake() if lapsed else self.booking.upkeep()):
                 self._post(SlotLost())
 
-    def launch(self) -> ModelRunner:
-        model, worker, cards = self._options.model, self._worker, self.booking.cards
-        self.slot = Slot(
+    def resize(self, command: ResizeSlot) -> None:
+        def resize() -> str | None:
+            return self.booking.resize(command.model)
+
+        try:
+            refusal = through_outage(resize, passes=lambda error: isinstance(error, REDIS_ERRORS))
+        except DeviceError as error:
+            refusal = str(error)
+        if command.answered:
+            self._post(SlotResized(refusal))
+
+    def launch(self, revision: Revision) -> ModelRunner:
+        self.occupy(revision)
+        return self.start_process(revision, self.booking.cards)
+
+    def occupy(self, revision: Revision) -> None:
+        """Serve the queue of the card that the slot is on now."""
+        self.slot = self._slot_for(revision.model, self.booking.cards)
+        self.queue = card_queue(revision.model.name, self.slot.gpu or f"cpu-{socket.gethostname()}")
+        self._inbox.serve(self.queue)
+        self._tell_if_drained()
+
+    def start_process(self, revision: Revision, cards: Sequence[Card]) -> ModelRunner:
+        worker, slot = self._worker, self._slot_for(revision.model, cards)
+        self._say_where(revision.model, cards)
+        if self._options.solo:
+            return SoloRunner(self._runtime, worker, slot, cards)
+        boot = Boot(self.origin, slot, worker.hostname, worker.loglevel, worker.logfile, revision.config)
+        return ModelProcess(boot, cards)
+
+    def _slot_for(self, model: ModelSettings, cards: Sequence[Card]) -> Slot:
+        return Slot(
             name=model.name,
             gpu=cards[0].uuid if cards else None,
             memory_limit=model.memory,
@@ -127,18 +191,16 @@ class SlotKeeper:
             threads=model.threads or thread_share(self._workers_here()),
             framework=model.framework,
         )
-        self.queue = card_queue(model.name, self.slot.gpu or f"cpu-{socket.gethostname()}")
-        self._inbox.serve(self.queue)
-        self._say_where(cards)
-        if self._options.solo:
-            return SoloRunner(self._runtime, worker, self.slot, cards)
-        return ModelProcess(
-            Boot(self._origin, self.slot, worker.hostname, worker.loglevel, worker.logfile), cards
-        )
 
     def _measure(self) -> None:
         if self.booking.request.enforce and self._pid is not None:
             self._post(Measured(self._pid, self.booking.overrun()))
+
+    def _tell_if_drained(self) -> None:
+        is_drained = any(card.uuid in self.drained for card in self.booking.cards)
+        if is_drained != self._was_drained:
+            self._was_drained = is_drained
+            self._post(Drained(is_drained))
 
     def _workers_here(self) -> int:
         """Those that are loaded now, or those expected, since a thread count cannot be changed later."""
@@ -148,8 +210,7 @@ class SlotKeeper:
             loaded = sum(each.host == host and each.state not in (None, "parked") for each in holders)
         return max(loaded, self._options.neighbours or self._options.model.replicas.start)
 
-    def _say_where(self, cards: Sequence[Card]) -> None:
-        model = self._options.model
+    def _say_where(self, model: ModelSettings, cards: Sequence[Card]) -> None:
         if not cards:
             logger.warning("%s runs on the CPU: %s.", model.name, self.inventory.why_cpu)
             return

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..scheduling.figures import Figures
+from ..scheduling.reloading import Progress
+from ..settings.schema import ModelSettings
 from .task import Task
 from .transitions import ModelState, TaskState
 
@@ -17,6 +19,10 @@ class Snapshot:
     leaving: bool
     """It is on its way to being parked or stopped."""
     pid: int | None
+    settings: ModelSettings
+    """Those of the process that serves, or else of the next one."""
+    version: str | None
+    reload: Progress | None
     tasks: Mapping[TaskState, tuple[Task, ...]]
     batch_size: int
     busy_for: float

@@ -1,34 +1,35 @@
 """The worker as a state machine: events in, commands out, and no I/O, clock or thread.
 
-`transitions.py` has its two tables. Each event's handler only records what happened. `_advance` then
-works out from the state alone what is due, so the order in which events arrive cannot strand anything.
+This file moves tasks, `lifecycle.py` the model, and `replacement.py` a reload. `transitions.py` has a table
+for each. An event's handler only records what happened. `_advance` then works out from the state alone
+what is due, so the order in which events arrive cannot strand anything.
 """
 
 import itertools
 import math
 import signal
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from enum import IntEnum
-from logging import ERROR, INFO, WARNING
+from collections.abc import Iterable
+from logging import WARNING
 from operator import attrgetter
 from typing import Any
 
 from msgspec import structs
 
-from ..errors import ConfigError, GpuWorkersError, LoadError, NoRoomError, OutOfMemoryError
+from ..errors import GpuWorkersError
 from ..model import protocol
+from ..model.revision import Revision
 from ..scheduling import batching, blame, deadlines
-from ..scheduling.admission import MIN_STAY_SECONDS
 from ..scheduling.blame import Cause, ChordState, Verdict
 from ..scheduling.figures import Figures, blend
-from ..scheduling.scaling import idle_limit
 from . import commands, events
+from .agenda import Agenda, handlers_of
+from .holdings import Batch, Held, Process
+from .lifecycle import EXIT_SECONDS, READY, STALL_SECONDS, STOPPED, Goal, Lifecycle
 from .options import Options
+from .replacement import Replacement
 from .snapshot import Snapshot, outage_fault
 from .task import DEAD_LETTER_REASONS, Ending, Reason, Return, ReturnCause, Task, throttled
 from .transitions import (
-    MODEL_TRANSITIONS,
     MOST_STORING_BATCHES,
     TASK_TRANSITIONS,
     ModelState,
@@ -37,7 +38,6 @@ from .transitions import (
 )
 
 FETCHED, STAGED, RUNNING, STORING, REPORTING, CHORD_WAIT, RELEASING, ACKNOWLEDGED, RETURNED, DEAD = TaskState
-PARKED, BOOKED, LOADING, READY, DRAINING, STOPPING, VACATING, STOPPED = ModelState
 
 ACK_DELAY_SECONDS = 0.02
 """How long an acknowledgement waits for a fetch to travel with."""
@@ -45,117 +45,23 @@ RETRY_SECONDS = 0.25
 CHORD_POLL_SECONDS = 0.05
 INTERRUPTING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 """A revoke that names one of these raises an exception in the function. Any other is sent as it is."""
-EXIT_SECONDS = 5.0
-"""At each step of stopping, how long to wait for a process or a Redis that does not answer."""
-STALL_SECONDS = 60.0
-"""Storing that takes this long is a fault, even with no error."""
-STABLE_SECONDS = 60.0
-"""A process that lived this long is replaced at once, whatever became of those before it."""
-
-
-class Goal(IntEnum):
-    """What follows the end of the model process. A later one overrides an earlier one."""
-
-    SERVE = 0
-    PARK = 1
-    EXIT = 2
-
-
-@dataclass(slots=True, eq=False)
-class _Held:
-    task: Task
-    state: TaskState
-    fetched: float
-    since: float
-    release: Return | Ending | None = None
-    """How it is to leave: a `Return` to a queue, an `Ending` as a dead letter, None acknowledged."""
-    saw_claim: bool = False
-    started: float | None = None
-    batch_size: int = 0
-
-
-@dataclass(slots=True, eq=False)
-class _Batch:
-    number: int
-    members: list[_Held]
-    """As it was staged. One that is revoked or handed on moves to another state without the rest."""
-    head: Task
-    items: int
-    since: float
-    waits: list[tuple[int, float]] = field(default_factory=list)
-    time_limit_at: float = math.inf
-    kill_at: float = math.inf
-    terminating: dict[str, int] = field(default_factory=dict)
-    """By tag, the signal for each terminated member that may still be in the function."""
-    recalled_as: ReturnCause | None = None
-    reached_ahead: bool = False
-
-    def those(self, *states: TaskState) -> list[_Held]:
-        return [held for held in self.members if held.state in states]
-
-    @property
-    def calls(self) -> int:
-        """What counts against `max_tasks`."""
-        return 1 if self.head.is_bulk else self.items
-
-    @property
-    def exclusive(self) -> bool:
-        """Suspects have the process to themselves, so that a crash points at them alone."""
-        return self.head.suspect_limit is not None
-
-
-@dataclass(eq=False)
-class _Process:
-    """What is known of one model process, from when it is asked for until it has exited."""
-
-    batch_sizes: dict[str, int]
-    allowance: float
-    """How many more calls it may be given. A message of `imap` counts as one."""
-    pid: int | None = None
-    loaded_at: float | None = None
-    staged: _Batch | None = None
-    running: _Batch | None = None
-    storing: dict[int, _Batch] = field(default_factory=dict)
-    ending: Cause | None = None
-    """Why it is about to exit, if that is known."""
-    overdue: _Batch | None = None
-    was_within_slot: bool = False
-    """With `enforce`, no task is staged before this is seen, so none is blamed for what the hook took."""
-    overrun: str | None = None
-    expected_to_exit: bool = False
-    killed_at: float = math.inf
-    outage: str | None = None
-    outage_since: float = math.inf
-
-    @property
-    def killed(self) -> bool:
-        return self.killed_at < math.inf
-
-    @property
-    def batches(self) -> list[_Batch]:
-        return [batch for batch in (*self.storing.values(), self.running, self.staged) if batch]
 
 
 class WorkerState:
-    """Owns the state of every task that the worker holds, and of its model. Only the engine's thread uses it.
+    """Owns the state of every task that the worker holds, and the two parts that look after its model.
 
-    It cannot end a handler or a backend call that hangs. It stops fetching, and reports a fault.
+    Only the engine's thread uses it. It cannot end a handler or a backend call that hangs: it stops
+    fetching, and reports a fault.
     """
 
-    def __init__(self, options: Options, batch_sizes: Mapping[str, int], now: float) -> None:
-        self.model = BOOKED
-        self.error: GpuWorkersError | None = None
-        self.wake_at = math.inf
-        """When to send a `Tick`, if no other event has come by then."""
-        self._settings, self._solo, self._parkable = options.model, options.solo, options.parkable
-        self._declared_sizes = {name: 1 if options.solo else size for name, size in batch_sizes.items()}
-        self._capacity = capacity(max(self._declared_sizes.values(), default=1))
-        self._now = self._model_since = self._idle_since = now
-        self._commands: list[commands.Command] = []
-        self._figures = Figures()
+    def __init__(self, options: Options, revision: Revision, now: float) -> None:
+        self._solo, self._exited, self._now = options.solo, False, now
+        self._agenda, self._figures = Agenda(now), Figures()
+        self._model = Lifecycle(options, revision, self._agenda, self, self._figures)
+        self._replacement = Replacement(self._model, self._agenda, solo=options.solo)
 
-        self._held: dict[str, _Held] = {}
-        self._in: dict[TaskState, dict[str, _Held]] = {s: {} for s in TaskState if TASK_TRANSITIONS[s]}
+        self._held: dict[str, Held] = {}
+        self._in: dict[TaskState, dict[str, Held]] = {s: {} for s in TaskState if TASK_TRANSITIONS[s]}
         """An index of `_held` by state, oldest first. Only `_on_exchanged` and `_move` write either."""
         self._batch_numbers = itertools.count(1)
         self._seconds_by_task: dict[str, float] = {}
@@ -173,70 +79,73 @@ class WorkerState:
         self._more_queued = True
         self._lapse: events.LeaseLapsed | None = None
         self._broker_error: str | None = None
-
-        self._process: _Process | None = None
-        self._goal = Goal.SERVE
-        self._cold = self._begun = self._exited = self._slot_wanted = False
-        self._start_at = self._ask_at = -math.inf
-        """When a process may start, and when to ask to wake or park: infinite while a request is out."""
-        self._load_seconds = 0.0
-        self._failures_in_a_row = self._killed_loads = 0
+        self._handlers = handlers_of(self, self._model, self._replacement)
 
     def handle(self, event: events.Event, now: float) -> list[commands.Command]:
-        self._now, self._commands, self.wake_at = now, [], math.inf
+        self._now = now
+        self._agenda.begin(now)
         if not self._exited:
             if not isinstance(event, events.Tick):
-                _HANDLERS[type(event)](self, event)
+                self._handlers[type(event)](event)
             self._advance()
-        return self._commands
+        return self._agenda.commands
+
+    @property
+    def model(self) -> ModelState:
+        return self._model.state
+
+    @property
+    def error(self) -> GpuWorkersError | None:
+        return self._model.error
+
+    @property
+    def wake_at(self) -> float:
+        """When to send a `Tick`, if no other event has come by then."""
+        return self._agenda.wake_at
 
     def tasks(self, *states: TaskState) -> list[Task]:
         return [held.task for state in states for held in self._in[state].values()]
 
     def snapshot(self, now: float) -> Snapshot:
-        process = self._process
+        process = self._model.process
         busy_for = now - process.running.since if process and process.running else 0.0
         return Snapshot(
             time=now,
-            model=self.model,
-            leaving=self._goal is not Goal.SERVE,
+            model=self._model.state,
+            leaving=self._model.goal is not Goal.SERVE,
             pid=process.pid if process else None,
+            settings=self._model.settings,
+            version=process.version if process else self._model.settings.version,
+            reload=self._replacement.progress,
             tasks={state: tuple(self.tasks(state)) for state in self._in},
             batch_size=self._largest_batch(),
             busy_for=busy_for,
-            idle_for=now - self._idle_since if self._is_idle() else None,
-            loaded_for=now - self._model_since if self.model is READY else 0.0,
-            load_seconds=self._load_seconds,
+            idle_for=now - self._model.idle_since if self.is_idle() else None,
+            loaded_for=now - self._model.since if self._model.state is READY else 0.0,
+            load_seconds=self._model.load_seconds,
             figures=self._figures.reading(busy_for),
             throttled=tuple(map(throttled, self._rates)),
             fault=self._fault(now),
         )
 
     def _advance(self) -> None:
-        if (process := self._process) is not None:
+        if (process := self._model.process) is not None:
             self._enforce_time_limits(process)
             self._return_what_cannot_start(process)
             self._throttle()
             self._stage(process)
-        self._advance_model()
-        if self.model is not READY:
+        self._replacement.advance()
+        self._model.advance()
+        if self._model.state is not READY:
             self._return(self._in[FETCHED].values(), ReturnCause.DRAINING)
         self._check_chords()
         self._start_exchange()
-        if self.model is STOPPED:
+        if self._model.state is STOPPED:
             self._exit_when_released()
 
-    def _due(self, moment: float) -> bool:
-        """Whether `moment` has come. If not, a `Tick` is asked for."""
-        if self._now >= moment:
-            return True
-        if moment < self.wake_at:
-            self.wake_at = moment
-        return False
+    # Moves: the only place where a task changes state.
 
-    # Moves: the only places where a task or the model changes state.
-
-    def _move(self, held: _Held, state: TaskState) -> None:
+    def _move(self, held: Held, state: TaskState) -> None:
         assert state in TASK_TRANSITIONS[held.state], f"a task cannot go from {held.state} to {state}"
         tag = held.task.tag
         del self._in[held.state][tag]
@@ -248,12 +157,7 @@ class WorkerState:
         else:
             del self._held[tag]
 
-    def _enter(self, state: ModelState) -> None:
-        assert state in MODEL_TRANSITIONS[self.model], f"the model cannot go from {self.model} to {state}"
-        self.model, self._model_since = state, self._now
-        self._commands.append(commands.Publish(state))
-
-    def _return(self, tasks: Iterable[_Held], cause: ReturnCause, **how: Any) -> None:
+    def _return(self, tasks: Iterable[Held], cause: ReturnCause, **how: Any) -> None:
         for held in list(tasks):
             held.release = Return(held.task, cause, **how)
             self._count_return(cause)
@@ -283,9 +187,9 @@ class WorkerState:
                 self._move(held, REPORTING)
                 reported.append(ending)
         if reported:
-            self._commands.append(commands.Report(reported))
+            self._agenda.ask(commands.Report(reported))
 
-    def _timed(self, ending: Ending, held: _Held) -> Ending:
+    def _timed(self, ending: Ending, held: Held) -> Ending:
         started = self._now if held.started is None else held.started
         waited = max(0.0, started - held.task.available)
         return structs.replace(ending, waited=waited, ran=self._now - started, batch_size=held.batch_size)
@@ -293,13 +197,13 @@ class WorkerState:
     # Fetching and releasing.
 
     def _start_exchange(self) -> None:
-        if self._exchange is not None or not self._begun or not self._due(self._exchange_at):
+        if self._exchange is not None or not self._model.begun or not self._agenda.due(self._exchange_at):
             return
         wanted, wait = self._plan_fetch()
         releasing = self._in[RELEASING].values()
-        if not (wanted or self._lapse or self._broker_error or self._due(self._release_at)):
+        if not (wanted or self._lapse or self._broker_error or self._agenda.due(self._release_at)):
             return
-        process, is_empty_handed = self._process, not (self._in[FETCHED] or self._in[STAGED])
+        process, is_empty_handed = self._model.process, not (self._in[FETCHED] or self._in[STAGED])
         self._exchange = commands.Exchange(
             acks=[held.task for held in releasing if held.release is None],
             returns=[held.release for held in releasing if isinstance(held.release, Return)],
@@ -312,13 +216,13 @@ class WorkerState:
             lapse=self._lapse,
         )
         self._lapse, self._exchange_at, self._release_at = None, self._now, math.inf
-        self._commands.append(self._exchange)
+        self._agenda.ask(self._exchange)
 
     def _plan_fetch(self) -> tuple[int, float]:
         """How many items to fetch now, and how long to wait for the first."""
-        process, waiting = self._process, self._in[FETCHED]
+        process, waiting = self._model.process, self._in[FETCHED]
         size, items = self._fetch_size(), self._items_fetched()
-        wanted = min(size - items, self._capacity - len(self._held))
+        wanted = min(size - items, self._capacity() - len(self._held))
         if process is None or wanted <= 0:
             return 0, 0.0
         if process.staged is not None:
@@ -334,11 +238,11 @@ class WorkerState:
         moments = [*self._next_turn.values(), *(h.fetched + h.task.max_wait for h in waiting.values())]
         return wanted, min([batching.POLL_SECONDS, *(at - self._now for at in moments if at > self._now)])
 
-    def _may_prefetch(self, staged: _Batch) -> bool:
+    def _may_prefetch(self, staged: Batch) -> bool:
         """A quick batch is over before a fetch is, so the next is fetched while it is still staged."""
         is_quick = self._seconds_by_task.get(staged.head.name, math.inf) < batching.QUICK_WORK_SECONDS
         is_ordinary = not (staged.head.is_bulk or staged.exclusive or self._solo)
-        return is_quick and is_ordinary and self._more_queued and self.model is READY
+        return is_quick and is_ordinary and self._more_queued and self._model.state is READY
 
     def _on_exchanged(self, event: events.Exchanged) -> None:
         exchange, self._exchange, self._broker_error = self._exchange, None, None
@@ -352,7 +256,7 @@ class WorkerState:
         if exchange.wanted:
             self._fetched_at, self._more_queued = self._now, event.more_queued
         for task in event.tasks:
-            held = self._held[task.tag] = self._in[FETCHED][task.tag] = _Held(
+            held = self._held[task.tag] = self._in[FETCHED][task.tag] = Held(
                 task, FETCHED, self._now, self._now
             )
             if task.other_code is not None:
@@ -365,17 +269,23 @@ class WorkerState:
                 self._end([Ending(task, Reason.EXPIRED)])
             elif task.deadline < math.inf and self._is_too_late(task):
                 self._end([Ending(task, Reason.LATE)])
-                if self._process and self._process.running:
-                    self._process.running.reached_ahead = False  # Others take its place in the next batch.
+                if self._model.process and self._model.process.running:
+                    self._model.process.running.reached_ahead = (
+                        False  # Others take its place in the next batch.
+                    )
             elif task.available - self._now >= 0.001:  # It waits in Redis, where it holds up nothing.
                 self._return([held], ReturnCause.NOT_DUE, delay=task.available - self._now)
 
     def _is_too_late(self, task: Task) -> bool:
         """With a backlog, a call that would probably miss its deadline gives way to one that will not."""
         start = max(self._now, task.available)
-        if not self._more_queued or self._process is None:
+        if not self._more_queued or self._model.process is None:
             return start >= task.deadline
-        expected, running, staged = self._seconds_by_task, self._process.running, self._process.staged
+        expected, running, staged = (
+            self._seconds_by_task,
+            self._model.process.running,
+            self._model.process.staged,
+        )
         seconds = expected.get(task.name, 0.0) + (expected.get(staged.head.name, 0.0) if staged else 0.0)
         if running:
             seconds += max(0.0, running.since + expected.get(running.head.name, 0.0) - self._now)
@@ -395,19 +305,26 @@ class WorkerState:
 
     def _on_handed_on(self, event: events.HandedOn) -> None:
         gone = self._those(event.tags, FETCHED, STAGED, RUNNING, STORING)
-        self._log(WARNING, f"This worker's lease ran out. It drops {len(gone)} tasks that were handed on.")
+        self._agenda.log(
+            WARNING, f"This worker's lease ran out. It drops {len(gone)} tasks that were handed on."
+        )
         self._withdraw(gone)
         for held in gone:
             self._count_return(ReturnCause.LEASE_LOST)
             self._move(held, RETURNED)
 
-    def _those(self, tags: Iterable[str], *states: TaskState) -> list[_Held]:
+    def _those(self, tags: Iterable[str], *states: TaskState) -> list[Held]:
         return [held for tag in tags if (held := self._held.get(tag)) and held.state in states]
 
     # Batches.
 
     def _largest_batch(self) -> int:
-        return max((self._process.batch_sizes if self._process else self._declared_sizes).values(), default=1)
+        if (process := self._model.process) is not None:
+            return max(process.batch_sizes.values(), default=1)
+        return 1 if self._solo else self._model.revision.largest_batch
+
+    def _capacity(self) -> int:
+        return capacity(1 if self._solo else self._model.current.largest_batch)
 
     def _fetch_size(self) -> int:
         return 1 if self._solo else batching.fetch_size(self._largest_batch(), self._figures.recent_latency)
@@ -415,16 +332,16 @@ class WorkerState:
     def _items_fetched(self) -> int:
         return sum(held.task.items if held.task.is_live else 1 for held in self._in[FETCHED].values())
 
-    def _is_idle(self) -> bool:
-        return not self._in[FETCHED] and not (self._process and self._process.batches)
+    def is_idle(self) -> bool:
+        return not self._in[FETCHED] and not (self._model.process and self._model.process.batches)
 
-    def _may_stage(self, process: _Process) -> bool:
+    def _may_stage(self, process: Process) -> bool:
         running, storing = process.running, process.storing
-        if self.model is not READY or process.staged or process.ending or process.outage:
+        if self._model.state is not READY or process.staged or process.ending or process.outage:
             return False
-        if self._settings.enforce and not process.was_within_slot:
+        if self._model.settings.enforce and not process.was_within_slot:
             return False
-        if process.allowance <= 0 or not self._due(self._paused_until):
+        if process.allowance <= 0 or not self._agenda.due(self._paused_until):
             return False
         if storing and self._now - next(iter(storing.values())).since >= STALL_SECONDS:
             return False
@@ -433,9 +350,9 @@ class WorkerState:
         if running is None:
             return True
         reach_ahead_at = batching.reach_ahead_at(running.since, self._seconds_by_task.get(running.head.name))
-        return not self._solo and not running.exclusive and self._due(reach_ahead_at)
+        return not self._solo and not running.exclusive and self._agenda.due(reach_ahead_at)
 
-    def _stage(self, process: _Process) -> None:
+    def _stage(self, process: Process) -> None:
         if not self._in[FETCHED] or not self._may_stage(process):
             return
         if stale := [task for task in self.tasks(FETCHED) if min(task.expires, task.deadline) <= self._now]:
@@ -452,44 +369,47 @@ class WorkerState:
         if is_short and not head.is_bulk and head.suspect_limit is None:
             # A short batch is left open for as long as the model is busy anyway.
             patience = max(head.max_wait, batching.TOP_UP_SECONDS if self._more_queued else 0.0)
-            if process.running or not self._due(self._held[head.tag].fetched + patience):
+            if process.running or not self._agenda.due(self._held[head.tag].fetched + patience):
                 return
         members = [self._held[task.tag] for task in chosen]
         for held in members:
             self._move(held, STAGED)
         items = sum(task.items for task in chosen)
-        batch = process.staged = _Batch(next(self._batch_numbers), members, head, items, self._now)
+        batch = process.staged = Batch(next(self._batch_numbers), members, head, items, self._now)
         process.allowance -= batch.calls
-        self._commands.append(commands.Submit(batch.number, chosen))
+        self._agenda.ask(commands.Submit(batch.number, chosen))
         if batch.exclusive:  # If it takes the whole worker down, it must not take these along.
             self._return(self._in[FETCHED].values(), ReturnCause.BYSTANDER)
         self._return_what_cannot_start(process)
 
-    def _return_what_cannot_start(self, process: _Process) -> None:
+    def _return_what_cannot_start(self, process: Process) -> None:
         waiting, staged = self._in[FETCHED].values(), process.staged
         is_held_up = waiting and (process.running or process.storing or not self._may_stage(process))
-        if is_held_up and self._due(next(iter(waiting)).fetched + batching.HOLD_SECONDS):
+        if is_held_up and self._agenda.due(next(iter(waiting)).fetched + batching.HOLD_SECONDS):
             self._return(waiting, ReturnCause.BUSY)
         if staged is not None and staged.recalled_as is None:
             # Time spent waiting for a fuller batch, with the model idle, is not held against a batch.
             held_since = staged.members[0].fetched if process.running else staged.since
-            if self._due(held_since + batching.HOLD_SECONDS):
-                self._recall(ReturnCause.BUSY)
+            if self._agenda.due(held_since + batching.HOLD_SECONDS):
+                self.recall(ReturnCause.BUSY)
 
-    def _recall(self, cause: ReturnCause) -> None:
-        if self._process and (staged := self._process.staged) and staged.recalled_as is None:
+    def resume(self) -> None:
+        self._more_queued = True
+
+    def recall(self, cause: ReturnCause) -> None:
+        if self._model.process and (staged := self._model.process.staged) and staged.recalled_as is None:
             staged.recalled_as = cause
-            self._commands.append(commands.Recall(staged.number))
+            self._agenda.ask(commands.Recall(staged.number))
 
     def _on_recalled(self, event: events.Recalled) -> None:
-        if self._process and (staged := self._process.staged) and staged.number == event.batch:
-            self._process.staged = None
-            self._process.allowance += staged.calls
+        if self._model.process and (staged := self._model.process.staged) and staged.number == event.batch:
+            self._model.process.staged = None
+            self._model.process.allowance += staged.calls
             self._return(staged.those(STAGED), staged.recalled_as or ReturnCause.BUSY)
 
     def _on_started(self, event: protocol.Started) -> None:
         """With a hard limit this comes before each call of the function, and the limit starts anew."""
-        process = self._process
+        process = self._model.process
         assert process is not None and process.pid is not None
         if (batch := process.staged) is not None and batch.number == event.order:
             process.running, process.staged, batch.since = batch, None, self._now
@@ -501,13 +421,13 @@ class WorkerState:
             if batch.head.name in self._rates:
                 self._next_turn[batch.head.name] = self._now + batch.items / self._rates[batch.head.name]
             if announced := [held.task for held in members if not held.task.is_live]:
-                self._commands.append(commands.Announce(announced, process.pid, self._now))
+                self._agenda.ask(commands.Announce(announced, process.pid, self._now))
             self._terminate(batch)
         if (batch := process.running) is not None and batch.head.hard_limit and not self._solo:
             batch.time_limit_at = self._now + batch.head.hard_limit if event.timed else math.inf
 
     def _on_ran(self, event: protocol.Ran) -> None:
-        process = self._process
+        process = self._model.process
         assert process is not None
         if (batch := process.running) is not None and batch.number == event.order:
             process.storing[batch.number], process.running, batch.since = batch, None, self._now
@@ -518,10 +438,10 @@ class WorkerState:
                 self._move(held, STORING)
 
     def _on_finished(self, event: protocol.Finished) -> None:
-        process = self._process
+        process = self._model.process
         assert process is not None
         batch = process.storing.pop(event.order)
-        self._idle_since, self._failures_in_a_row = self._now, 0
+        self._model.note_a_finished_batch()
         self._figures.missed_deadlines += event.late_items
         if event.batch_limit is not None and not self._solo:
             process.batch_sizes[batch.head.name] = event.batch_limit
@@ -560,7 +480,7 @@ class WorkerState:
 
     def _spare_turns(self, name: str) -> int:
         """How many more calls of a task with a rate limit may start now. Below zero, it holds too many."""
-        turns = max(1, int(min(self._rates[name] * batching.BURST_SECONDS, self._capacity)))
+        turns = max(1, int(min(self._rates[name] * batching.BURST_SECONDS, self._capacity())))
         is_taken = any(task.name == name for task in self.tasks(STAGED))
         if self._rates[name] < math.inf and (is_taken or self._now < self._next_turn.get(name, -math.inf)):
             turns = 0
@@ -576,7 +496,7 @@ class WorkerState:
 
     def _on_revoke(self, event: events.Revoke) -> None:
         """Without `terminate`, a call that has started is left to finish. A generator stops at a yield."""
-        number, process = event.terminate_with, self._process
+        number, process = event.terminate_with, self._model.process
         unstarted = self._those(event.tags, FETCHED, STAGED)
         running = [held for held in self._those(event.tags, RUNNING) if number or held.task.streams]
         self._withdraw(unstarted + running)
@@ -590,43 +510,43 @@ class WorkerState:
             if process.running and running:
                 self._terminate(process.running)
 
-    def _withdraw(self, tasks: list[_Held]) -> None:
+    def _withdraw(self, tasks: list[Held]) -> None:
         """Keep the model process from starting these, and from storing anything for them."""
         if submitted := [held.task for held in tasks if held.state is not FETCHED]:
-            self._commands.append(commands.Drop(submitted))
+            self._agenda.ask(commands.Drop(submitted))
         if any(held.state is STAGED for held in tasks):
-            self._recall(ReturnCause.BYSTANDER)
+            self.recall(ReturnCause.BYSTANDER)
 
-    def _terminate(self, batch: _Batch) -> None:
+    def _terminate(self, batch: Batch) -> None:
         """Interrupt the function, and replace the process only if that does not get the calls out of it."""
         if not batch.terminating or self._solo:
             return
         if batch.head.streams and batch.those(RUNNING):  # Its batch-mates' streams would have to restart.
             batch.terminating.clear()
             return
-        batch.kill_at = min(batch.kill_at, self._now + self._settings.cancel_grace)
+        batch.kill_at = min(batch.kill_at, self._now + self._model.settings.cancel_grace)
         number = [*batch.terminating.values()][-1]
         if number in INTERRUPTING_SIGNALS or batch.items > 1:
-            self._commands.append(commands.Interrupt([*batch.terminating], number))
+            self._agenda.ask(commands.Interrupt([*batch.terminating], number))
         else:
-            self._commands.append(commands.SignalProcess(number))
+            self._agenda.ask(commands.SignalProcess(number))
 
     def _on_interrupted(self, event: protocol.Interrupted) -> None:
-        if self._process and (batch := self._process.running):
+        if self._model.process and (batch := self._model.process.running):
             batch.terminating = {tag: n for tag, n in batch.terminating.items() if tag not in event.tags}
             if not batch.terminating:
                 batch.kill_at = math.inf
 
-    def _enforce_time_limits(self, process: _Process) -> None:
+    def _enforce_time_limits(self, process: Process) -> None:
         running = process.running
-        if running and not process.killed and self._due(min(running.time_limit_at, running.kill_at)):
+        if running and not process.killed and self._agenda.due(min(running.time_limit_at, running.kill_at)):
             if self._now >= running.time_limit_at and process.ending is None:
                 process.ending, process.overdue = Cause.TIME_LIMIT, running
             elif process.ending is None:
-                name, grace = running.head.name, self._settings.cancel_grace
+                name, grace = running.head.name, self._model.settings.cancel_grace
                 message = f"A cancelled call of {name} did not stop within {grace:g} s (`cancel_grace`)."
-                self._log(WARNING, f"{message} Replacing its process.")
-            self._kill(process)
+                self._agenda.log(WARNING, f"{message} Replacing its process.")
+            self._model.kill(process)
 
     # After the result.
 
@@ -644,9 +564,9 @@ class WorkerState:
                 self._move(held, CHORD_WAIT if task.in_chord else RELEASING)
 
     def _check_chords(self) -> None:
-        if self._in[CHORD_WAIT] and self._due(self._check_chords_at):
+        if self._in[CHORD_WAIT] and self._agenda.due(self._check_chords_at):
             self._check_chords_at = math.inf
-            self._commands.append(commands.CheckChords(self.tasks(CHORD_WAIT)))
+            self._agenda.ask(commands.CheckChords(self.tasks(CHORD_WAIT)))
 
     def _on_chords_checked(self, event: events.ChordsChecked) -> None:
         """Hold a chord's part until nobody has an unfinished claim to send the chord's body.
@@ -666,9 +586,11 @@ class WorkerState:
 
     def _fault(self, now: float) -> str | None:
         """Why no work is getting done, if that is no fault of the work."""
-        process = self._process
+        process = self._model.process
         if process and process.outage:
             return outage_fault(process.outage)
+        if failed := self._model.failed_load:
+            return f"{failed.message} It keeps trying."
         if self._broker_error is not None:
             return f"It cannot use its queues ({self._broker_error}). Mend the broker."
         if now < self._paused_until:
@@ -677,211 +599,35 @@ class WorkerState:
             return "Its model process was killed, and does not exit. Check `nvidia-smi` and the kernel log."
         if self._exchange is not None and now - self._exchange_at >= STALL_SECONDS:
             return f"A fetch has taken {STALL_SECONDS:.0f} s. Look for a `task_received` receiver that hangs."
-        if now - self._storing_since() >= STALL_SECONDS:
+        if now - self.storing_since() >= STALL_SECONDS:
             return (
                 f"A result has waited {STALL_SECONDS:.0f} s to be stored. "
                 "Look for a handler, a signal receiver or a result backend that hangs."
             )
         return None
 
-    def _storing_since(self) -> float:
+    def storing_since(self) -> float:
         oldest = (next(iter(self._in[state].values()), None) for state in (STORING, REPORTING))
-        batches = self._process.storing.values() if self._process else ()
+        batches = self._model.process.storing.values() if self._model.process else ()
         return min([math.inf, *(each.since for each in (*oldest, *batches) if each)])
 
-    # The model.
-
-    def _advance_model(self) -> None:
-        """Each step may lead straight on to a later one."""
-        settings, process, since = self._settings, self._process, self._model_since
-        if self.model is LOADING and self._due(since + settings.load_timeout):
-            message = f"Model {settings.name!r} did not load within {settings.load_timeout:g} s."
-            self._fail(LoadError(f"{message} If its hook is slow and not stuck, raise `load_timeout`."))
-        if self.model is READY and process is not None:
-            if process.allowance <= 0 and process.staged is None:
-                self._leave(Goal.SERVE)
-            elif self._parkable:
-                self._consider_parking()
-        if self.model is DRAINING and process is not None:
-            give_up_at = min(process.outage_since + EXIT_SECONDS, self._storing_since() + STALL_SECONDS)
-            if not process.batches:
-                self._enter(STOPPING)
-                self._commands.append(commands.StopProcess(kill=False))
-            elif self._goal is Goal.EXIT and self._due(max(give_up_at, since + EXIT_SECONDS)):
-                self._log(WARNING, "Results cannot be stored, so their tasks are handed back to run again.")
-                self._kill(process)
-        if self.model is STOPPING and process is not None:
-            if self._due(self._model_since + EXIT_SECONDS):
-                self._kill(process)
-            if self._due(process.killed_at + EXIT_SECONDS):  # It is stuck in the driver, and keeps its slot.
-                self._judge(process, events.ProcessExited("was killed, and did not exit"))
-                if self._goal is Goal.EXIT:
-                    self._enter(STOPPED)
-        if self.model in (PARKED, BOOKED, VACATING) and self._goal is Goal.EXIT:
-            self._enter(STOPPED)
-        elif self.model is BOOKED and self._goal is Goal.PARK:
-            self._enter(VACATING)
-            self._commands.append(commands.ReleaseSlot())
-        elif self.model is BOOKED and self._begun and self._due(self._start_at):
-            most_tasks = None if self._solo else settings.max_tasks
-            self._process = _Process(dict(self._declared_sizes), most_tasks or math.inf)
-            self._enter(LOADING)
-            self._due(self._now + settings.load_timeout)
-            self._commands.append(commands.StartProcess())
-        elif self.model is PARKED and self._due(self._ask_at):
-            self._ask_at = math.inf
-            self._commands.append(commands.RequestSlot())
-
-    def _consider_parking(self) -> None:
-        parks_at = self._idle_since + idle_limit(self._settings.idle_timeout, self._load_seconds)
-        if (self._slot_wanted or (self._is_idle() and self._due(parks_at))) and self._due(self._ask_at):
-            self._ask_at = math.inf
-            self._commands.append(commands.StepDown())
-
-    def _leave(self, goal: Goal, *, at_once: bool = False) -> None:
-        """End the model process once it has finished what it has started, or `at_once`."""
-        self._goal = max(self._goal, goal)
-        if (process := self._process) is None:
-            return
-        process.expected_to_exit = process.expected_to_exit or self.model is not STOPPING
-        if at_once or self.model is LOADING:
-            self._kill(process)
-        elif self.model is READY:
-            self._enter(DRAINING)
-            self._recall(ReturnCause.DRAINING)
-
-    def _kill(self, process: _Process) -> None:
-        if self.model is not STOPPING:
-            self._enter(STOPPING)
-        if not process.killed and process.pid is not None:
-            self._commands.append(commands.StopProcess(kill=True))
-        process.killed_at, process.ending = min(process.killed_at, self._now), process.ending or Cause.ORDERED
-
-    def _fail(self, error: GpuWorkersError) -> None:
-        self._on_shutdown(events.Shutdown(at_once=True, error=error))
-
-    def _on_shutdown(self, event: events.Shutdown) -> None:
-        self.error, self._cold = self.error or event.error, self._cold or event.at_once
-        self._leave(Goal.EXIT, at_once=event.at_once)
+    # When a process ends, or the worker does.
 
     def _exit_when_released(self) -> None:
-        is_released = not self._held and self._exchange is None
-        if is_released or self._broker_error is not None or self._due(self._model_since + EXIT_SECONDS):
+        is_released = not self._held and self._exchange is None and not self._replacement.has_process
+        if (
+            is_released
+            or self._broker_error is not None
+            or self._agenda.due(self._model.since + EXIT_SECONDS)
+        ):
             self._exited = True
-            self._commands.append(commands.Exit())
+            self._agenda.ask(commands.Exit())
 
-    def _on_begin(self, event: events.Begin) -> None:
-        if not self._begun and not event.has_slot and self.model is BOOKED:
-            self._enter(PARKED)
-        self._begun = True
-
-    def _on_restart(self, event: events.Restart) -> None:
-        if self.model is READY:
-            self._leave(Goal.SERVE)
-
-    def _on_outgrown(self, event: protocol.Outgrown) -> None:
-        self._on_restart(events.Restart())
-
-    def _on_slot_answered(self, event: events.SlotAnswered) -> None:
-        self._ask_at = self._now + event.retry_in
-        if event.granted and self.model is PARKED:
-            self._goal = Goal.SERVE
-            self._enter(BOOKED)
-
-    def _on_slot_wanted(self, event: events.SlotWanted) -> None:
-        self._slot_wanted = self.model is READY and self._now - self._model_since >= MIN_STAY_SECONDS
-
-    def _on_step_down_answered(self, event: events.StepDownAnswered) -> None:
-        why, self._slot_wanted = "another model needs the room" if self._slot_wanted else "it is idle", False
-        self._ask_at = self._now + (0.0 if event.allowed else MIN_STAY_SECONDS)
-        if event.allowed:
-            self._log(INFO, f"Parking {self._settings.name}, since {why}.")
-            self._leave(Goal.PARK)
-
-    def _on_slot_released(self, event: events.SlotReleased) -> None:
-        if self.model is VACATING:
-            self._enter(PARKED)
-
-    def _on_slot_lost(self, event: events.SlotLost) -> None:
-        message = "This worker's place was given away while it was paused or cut off"
-        if self._solo:
-            self._fail(NoRoomError(f"{message}. Start it again when there is room."))
-        elif self.model not in (PARKED, VACATING, STOPPED):
-            if not (self._process and self._process.killed):
-                self._log(WARNING, f"{message}. It ends its model process.")
-            self._leave(Goal.PARK, at_once=True)
-
-    def _on_process_started(self, event: events.ProcessStarted) -> None:
-        assert self._process is not None
-        self._process.pid = event.pid
-        if self._process.killed:
-            self._commands.append(commands.StopProcess(kill=True))
-
-    def _on_loaded(self, event: protocol.Loaded) -> None:
-        if self.model is LOADING and self._process is not None:
-            self._load_seconds, self._killed_loads = self._now - self._model_since, 0
-            self._process.loaded_at = self._idle_since = self._now
-            self._more_queued, self._slot_wanted = True, False
-            self._figures.loads += 1
-            self._enter(READY)
-
-    def _on_load_failed(self, event: protocol.LoadFailed) -> None:
-        self._fail((ConfigError if event.exit_code == ConfigError.exit_code else LoadError)(event.message))
-
-    def _on_broken(self, event: protocol.Broken) -> None:
-        assert self._process is not None
-        self._log(ERROR, f"The CUDA context of {self._settings.name} is broken, after {event.reason}")
-        self._process.ending = self._process.ending or Cause.BROKEN_CONTEXT
-
-    def _on_measured(self, event: events.Measured) -> None:
-        process = self._process
-        if process is None or process.pid != event.pid or process.killed:
-            return
-        if event.overrun is None:
-            process.was_within_slot = True
-        elif self._solo or not process.was_within_slot:
-            message = f"Model {self._settings.name!r} {event.overrun}. Raise its `memory` or `overhead`."
-            self._fail((OutOfMemoryError if process.was_within_slot else LoadError)(message))
-        else:
-            process.overrun, process.ending = event.overrun, process.ending or Cause.CRASH
-            self._kill(process)
-
-    def _on_outage(self, event: protocol.Outage) -> None:
-        assert self._process is not None
-        self._process.outage = event.error
-        self._process.outage_since = min(self._process.outage_since, self._now) if event.error else math.inf
-
-    def _on_process_exited(self, event: events.ProcessExited) -> None:
-        process, self._process, name = self._process, None, self._settings.name
-        assert process is not None
-        event = events.ProcessExited(process.overrun or event.how, event.output, event.killed)
-        cause = self._judge(process, event)
-        if self.model is STOPPED:
-            return
-        if self.model is LOADING:
-            self._killed_loads += 1
-            if not event.killed or self._killed_loads >= blame.CRASH_LIMIT:
-                advice = "Check the host's free memory." if event.killed else "Its last output is above."
-                self._fail(LoadError(f"The process of model {name!r} {event.how} while loading. {advice}"))
-        if self._solo and self._goal is not Goal.EXIT:
-            message = f"Model {name!r} {event.how}, and under --pool=solo only a restart mends that."
-            self._fail(GpuWorkersError(message))
-        if self.error is None and (process.batches or not process.expected_to_exit) and not self._cold:
-            if cause is Cause.CRASH:
-                self._log(ERROR, f"The process of model {name} {event.how}. Replacing it.")
-            is_stable = process.loaded_at is not None and self._now - process.loaded_at > STABLE_SECONDS
-            self._failures_in_a_row = 1 if is_stable else self._failures_in_a_row + 1
-            self._start_at = self._now + blame.restart_delay(self._failures_in_a_row)
-            self._figures.restarts += 1
-        if self.model is not STOPPING:
-            self._enter(STOPPING)
-        self._enter(BOOKED)
-
-    def _judge(self, process: _Process, exited: events.ProcessExited) -> Cause:
+    def judge(self, process: Process, exited: events.ProcessExited) -> Cause:
         """Deal with all that a process held when it ended, and above all with what may have ended it."""
         was_revoked = process.running is not None and bool(process.running.terminating)
         cause = process.ending or (Cause.ORDERED if was_revoked else Cause.CRASH)
-        cause = Cause.ORDERED if self._cold else cause
+        cause = Cause.ORDERED if self._model.stops_at_once else cause
         if cause is Cause.CRASH:
             # Behind a running batch, a staged one can do harm only through its `prepare` step.
             is_harmless = process.running and process.staged and not process.staged.head.prepares
@@ -906,14 +652,3 @@ class WorkerState:
                     history |= {"crashes": task.crashes + 1} if verdict is Verdict.STRIKE else {}
                     self._return([held], ReturnCause.SUSPECT, history=history, note=note)
         return cause
-
-    def _log(self, level: int, text: str) -> None:
-        self._commands.append(commands.Log(level, text))
-
-
-_HANDLERS = {
-    method.__annotations__["event"]: method
-    for name, method in vars(WorkerState).items()
-    if name[:4] == "_on_"
-}
-"""Each `_on_` method handles the type of event that it is annotated with."""

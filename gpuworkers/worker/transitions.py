@@ -1,4 +1,4 @@
-"""The states of a task and of the model, the moves between them, and how much each state may hold."""
+"""The states of a task, the model and a reload, the moves between them, and how much each state may hold."""
 
 from collections.abc import Mapping
 from enum import StrEnum, auto
@@ -45,7 +45,25 @@ class ModelState(StrEnum):
     STOPPED = auto()
 
 
-_T, _M = TaskState, ModelState
+class ReplacementState(StrEnum):
+    IDLE = auto()
+    PREPARING = auto()
+    """The settings are read again, and a spare slot is asked for."""
+    LOADING = auto()
+    """The new process loads in the spare slot."""
+    PREPARED = auto()
+    """It waits to be told to switch. With no room for a spare, nothing has loaded."""
+    SWITCHING = auto()
+    """The old process finishes its batches, and the new one then takes over."""
+    RESIZING = auto()
+    """With no spare, the worker's own slot is made large enough for either version."""
+    RESTARTING = auto()
+    """The old process ends, and the new one loads in its place."""
+    CLEARING = auto()
+    """The process that no longer serves ends, and the spare slot is given up."""
+
+
+_T, _M, _R = TaskState, ModelState, ReplacementState
 
 # A task goes straight to RETURNED only when the lease ran out, since Redis has then returned it already.
 TASK_TRANSITIONS: Mapping[TaskState, set[TaskState]] = {
@@ -61,15 +79,27 @@ TASK_TRANSITIONS: Mapping[TaskState, set[TaskState]] = {
     _T.DEAD: set(),
 }
 
+# The model is READY with no LOADING when it takes over a process that has loaded in the spare slot.
 MODEL_TRANSITIONS: Mapping[ModelState, set[ModelState]] = {
     _M.PARKED: {_M.BOOKED, _M.STOPPED},
-    _M.BOOKED: {_M.LOADING, _M.PARKED, _M.VACATING, _M.STOPPED},
+    _M.BOOKED: {_M.LOADING, _M.READY, _M.PARKED, _M.VACATING, _M.STOPPED},
     _M.LOADING: {_M.READY, _M.STOPPING},
     _M.READY: {_M.DRAINING, _M.STOPPING},
-    _M.DRAINING: {_M.STOPPING},
+    _M.DRAINING: {_M.READY, _M.STOPPING},
     _M.STOPPING: {_M.BOOKED, _M.STOPPED},
     _M.VACATING: {_M.PARKED, _M.STOPPED},
     _M.STOPPED: set(),
+}
+
+REPLACEMENT_TRANSITIONS: Mapping[ReplacementState, set[ReplacementState]] = {
+    _R.IDLE: {_R.PREPARING},
+    _R.PREPARING: {_R.LOADING, _R.PREPARED, _R.CLEARING},
+    _R.LOADING: {_R.PREPARED, _R.CLEARING},
+    _R.PREPARED: {_R.SWITCHING, _R.RESIZING, _R.CLEARING},
+    _R.SWITCHING: {_R.RESIZING, _R.CLEARING},
+    _R.RESIZING: {_R.RESTARTING, _R.CLEARING},
+    _R.RESTARTING: {_R.CLEARING},
+    _R.CLEARING: {_R.IDLE},
 }
 
 

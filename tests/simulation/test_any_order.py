@@ -14,9 +14,10 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from gpuworkers.model.protocol import Outgrown
 from gpuworkers.scheduling import blame
 from gpuworkers.settings.schema import Replicas
-from gpuworkers.worker import events, state
+from gpuworkers.worker import commands, events, state
 from gpuworkers.worker.state import WorkerState
 from tests.simulation.world import GUILTY, INNOCENT, SIGKILL, World
 
@@ -42,8 +43,8 @@ def simulate(state_class=WorkerState, **options):
 
         def work(self):
             """Some parts get some turns, so that the next fault finds tasks in every state."""
-            turns = self.chance.sample(self.world.turns(), self.chance.randint(7, 9))
-            for _ in range(self.chance.randint(0, 40)):
+            turns = self.chance.sample(self.world.turns(), self.chance.randint(9, 11))
+            for _ in range(self.chance.randint(0, 50)):
                 if self.chance.choice(turns)() is False and self.chance.random() < 0.1:
                     self.world.pass_time(0.02)
 
@@ -77,8 +78,30 @@ def simulate(state_class=WorkerState, **options):
         @rule()
         def load_a_model_that_is_past_its_slot(self):
             self.world.next_hook_outgrows = True
-            self.world.tell(events.Restart())
+            self.world.tell(self.chance.choice([events.Restart(), Outgrown()]))
             self.strike("large hook")
+
+        @rule(
+            memory=st.sampled_from([1, 2, 3]),
+            corrupt=st.sampled_from([None, None, None, "config", "raises", "crashes", "hangs"]),
+            room_for_two=st.booleans(),
+            how=st.sampled_from([{}, {"switch": True}, {"switch": True, "load": False}, {"revert": True}]),
+        )
+        def reload(self, memory, corrupt, room_for_two, how):
+            self.world.room_for_two = room_for_two
+            self.world.ship(memory, corrupt)
+            self.world.give_order(**how)
+            self.strike("reload")
+
+        @rule(what=st.sampled_from(["say_switch", "say_switch", "withdraw_order", "kill_spare"]))
+        def go_on_with_a_reload(self, what):
+            getattr(self.world, what)()
+            self.strike(what)
+
+        @rule(on=st.booleans())
+        def drain(self, on):
+            self.world.drain(on)
+            self.strike("drain")
 
         @precondition(lambda self: self.world.held)
         @rule(signal=st.sampled_from([None, 15, SIGKILL]))
@@ -109,7 +132,7 @@ def simulate(state_class=WorkerState, **options):
 
         @rule(
             event=st.sampled_from(
-                [events.Shutdown(), events.Shutdown(True), events.Restart(), events.SlotWanted()]
+                [events.Shutdown(), events.Shutdown(True), events.Restart(), events.SlotWanted(), Outgrown()]
             )
         )
         def ask_it_to_go(self, event):
@@ -125,7 +148,9 @@ def simulate(state_class=WorkerState, **options):
             if (world := self.world) is None:
                 return
             self.come_back()
-            world.run_until(world.has_ended, seconds=600)
+            world.withdraw_order()
+            world.corrupt.clear()
+            world.run_until(lambda: world.has_ended() and world.has_settled(), seconds=600)
             for message in world.messages.values():
                 # Passing time can strike a time limit, and `World` has checked the blame for each crash.
                 allowed = {"SUCCESS", "crashed", "timed_out" if message.kind == "timed" else None}
@@ -151,6 +176,7 @@ def test_every_promise_holds_whatever_goes_wrong_in_whatever_order():
     faults = simulate()
     assert faults.total() >= 1000
     assert faults.keys() >= {*GUILTY, "kill", "revoke", "store_up", "broker_up", "lost lease", "Shutdown"}
+    assert faults.keys() >= {"reload", "say_switch", "withdraw_order", "kill_spare", "drain"}
 
 
 class AcknowledgesOnceItHasRun(WorkerState):
@@ -170,12 +196,19 @@ class StagesWhileTheStoreIsAway(WorkerState):
         return super()._may_stage(replace(process, storing={}, outage=None))
 
 
+class FreesTheSpareSlotWithItsProcessInIt(WorkerState):
+    def handle(self, event, now):
+        asked = super().handle(event, now)
+        return [commands.ReleaseSpare() if isinstance(each, commands.StopSpare) else each for each in asked]
+
+
 @pytest.mark.parametrize(
     ("broken", "complaint"),
     [
         (AcknowledgesOnceItHasRun, "acknowledged before it was stored"),
         (KeepsWhatWasRecalled, "stuck|too many are staged"),
         (StagesWhileTheStoreIsAway, "too many are storing"),
+        (FreesTheSpareSlotWithItsProcessInIt, "no booked memory"),
     ],
 )
 def test_the_simulation_catches_a_broken_transition(broken, complaint):

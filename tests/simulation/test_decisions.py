@@ -8,7 +8,7 @@ import pytest
 from gpuworkers.scheduling import blame
 from gpuworkers.settings.schema import Replicas
 from gpuworkers.worker import events
-from gpuworkers.worker.state import EXIT_SECONDS, STALL_SECONDS
+from gpuworkers.worker.lifecycle import EXIT_SECONDS, STALL_SECONDS
 from gpuworkers.worker.transitions import MODEL_TRANSITIONS, TASK_TRANSITIONS, ModelState, TaskState
 from tests.simulation.world import CLAIM_SECONDS, RATE, TIME_LIMIT, World
 

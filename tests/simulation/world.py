@@ -10,8 +10,10 @@ from dataclasses import dataclass, field, replace
 
 from gpuworkers.model import protocol
 from gpuworkers.model.protocol import Kind, Outcome
+from gpuworkers.model.revision import Revision
 from gpuworkers.scheduling.blame import CRASH_LIMIT, ChordState
-from gpuworkers.settings.schema import ModelSettings, Replicas
+from gpuworkers.scheduling.reloading import ReloadOrder
+from gpuworkers.settings.schema import ModelSettings, Replicas, Settings
 from gpuworkers.worker import commands, events
 from gpuworkers.worker.options import Options
 from gpuworkers.worker.state import WorkerState
@@ -55,8 +57,18 @@ class Message:
 
 
 @dataclass
+class Slot:
+    """Its size is 0 once it has been given up."""
+
+    size: int
+    card: int = 0
+
+
+@dataclass
 class Process:
     pid: int
+    revision: Revision
+    slot: Slot
     outgrown_by: str | None = None
     needs_measuring: bool = False
     loaded: bool = False
@@ -82,24 +94,62 @@ class World:
         self.broker_up = self.store_up = self.has_room = self.limit_on = True
         self.loses_reply = self.next_hook_outgrows = False
         self._state_class = state_class
-        self._settings = {"replicas": Replicas(1, 1, 1), **settings}
+        self._settings = {"replicas": Replicas(1, 1, 1), "load_timeout": 100, **settings}
         self._tags, self._pids = itertools.count(), itertools.count(1)
+        self._versions, self.corrupt, self.answered_by = itertools.count(1), {}, {}
+        self.room_for_two, self.largest_slot, self.drained, self.order = True, 2, set(), None
         self.start_worker()
 
     def start_worker(self):
-        model = ModelSettings(name="net", framework="other", memory=1, overhead=0, **self._settings)
-        sizes = {"batched": self.batch, "patient": self.batch, "single": 1, "limited": self.batch}
-        sizes |= {"costed": self.batch, "stream": self.batch}
-        self.state = self._state_class(Options(model=model, solo=False), sizes, self.now)
-        self.held, self.reported, self.process, self.has_slot = {}, set(), None, True
+        """Whoever starts one has first put right what was on disk."""
+        self.ship()
+        self.state = self._state_class(Options(model=self.on_disk.model, solo=False), self.on_disk, self.now)
+        self.held, self.reported, self.process, self.spare = {}, set(), None, None
+        self.wanted_size, self.was_drained, self.processes = 1, False, []
+        self.slot, self.spare_slot = self._book(1), None
         self.exited = False
         self.exchange = None
-        self.inboxes = {part: deque() for part in ("fetcher", "process", "reporter", "keeper")}
+        self.inboxes = {part: deque() for part in ("fetcher", "process", "spare", "reporter", "keeper")}
         self.reports, self.slot_commands = deque(), deque()
         self.set_limit(self.limit_on)
         self.tell(events.Begin(has_slot=True))
 
+    @property
+    def has_slot(self):
+        return self.slot.size > 0
+
     # What a test does to it.
+
+    def ship(self, memory=1, corrupt=None):
+        """Put a new version on disk. What may be `corrupt` is its "config", or how its load ends."""
+        version = str(next(self._versions))
+        table = {"version": version, "options": {"weights": version}}
+        model = ModelSettings(
+            name="net", framework="other", memory=memory, overhead=0, **table, **self._settings
+        )
+        sizes = {"batched": self.batch, "patient": self.batch, "single": 1, "limited": self.batch}
+        sizes |= {"costed": self.batch, "stream": self.batch}
+        self.on_disk, self.corrupt[version] = Revision(model, sizes, Settings(models={"net": table})), corrupt
+        return version
+
+    def give_order(self, **how):
+        self.order = ReloadOrder(id=str(next(self._tags)), **how)
+        self.tell(events.Ordered(self.order))
+
+    def say_switch(self):
+        self.order = self.order and replace(self.order, switch=True)
+        self.tell(events.Ordered(self.order))
+
+    def withdraw_order(self):
+        self.order = None
+        self.tell(events.Ordered(None))
+
+    def drain(self, on=True):
+        self.drained = self.drained | {self.slot.card} if on else set()
+        self._tell_if_drained()
+
+    def kill_spare(self):
+        self._exit("was killed by SIGKILL", killed=True, which="spare")
 
     def send(self, kind):
         items = {"chunk": 3, "live": 1 + len(self.messages) % self.batch}.get(kind, 1)
@@ -142,6 +192,7 @@ class World:
         return [
             self._redis_turn,
             self._run_turn,
+            self._spare_turn,
             self._store_turn,
             self._report_turn,
             self._slot_turn,
@@ -171,6 +222,12 @@ class World:
     def has_ended(self):
         return self.acknowledged | self.dead == self.messages.keys() and not self.held and not self.in_flight
 
+    def has_settled(self):
+        """No second slot is left over, and the only one is neither too large nor on a drained card."""
+        sizes = (0, self.state.snapshot(self.now).settings.size)
+        is_drained = self.has_slot and self.slot.card in self.drained
+        return self.spare_slot is None and self.slot.size in sizes and not is_drained
+
     # The engine.
 
     def tell(self, event):
@@ -196,6 +253,8 @@ class World:
         )
         for state, most in bounds(self.batch).items():
             assert len(by_state[state]) <= most, f"too many are {state}"
+        for each in self.processes:
+            assert each.dead or each.slot.size >= each.revision.model.size, "a process has no booked memory"
 
     def _on_exchanged(self, event):
         done = self.answered
@@ -247,8 +306,24 @@ class World:
                 | commands.RequestSlot()
                 | commands.StepDown()
                 | commands.ReleaseSlot()
+                | commands.ResizeSlot()
+                | commands.Prepare()
+                | commands.StartSpare()
+                | commands.MeasureSpare()
+                | commands.ReleaseSpare()
             ):
                 self.slot_commands.append(command)
+            case commands.Switch():
+                assert self.spare.loaded and self.spare.outgrown_by is None, "it switches to an unfit process"
+                is_busy = process and (process.staged or process.running or process.storing)
+                assert not is_busy or process.dead, "it switches in the middle of a batch"
+                inboxes, self.process, self.spare = self.inboxes, self.spare, process
+                inboxes["process"], inboxes["spare"] = inboxes["spare"], inboxes["process"]
+                self.slot_commands.append(command)
+            case commands.StopSpare(kill=True):
+                self.kill_spare()
+            case commands.StopSpare():
+                self.spare.stopping = True
             case commands.Publish(ModelState.READY) if process:
                 process.needs_measuring = True
             case commands.Exit():
@@ -281,7 +356,7 @@ class World:
         event = inbox.popleft()
         if isinstance(event, events.Exchanged | events.ExchangeFailed):
             self.answered, self.exchange = self.exchange, None
-        self.tell(event)
+        self.tell(events.FromSpare(event) if inbox is self.inboxes["spare"] else event)
         return True
 
     # Redis.
@@ -388,19 +463,39 @@ class World:
 
     # The model process.
 
-    def _exit(self, how, killed=False):
-        if self.process is not None and not self.process.dead:
-            self.process.dead = True
-            self.inboxes["process"].append(events.ProcessExited(how, killed=killed))
+    def _exit(self, how, killed=False, which="process"):
+        if (process := getattr(self, which)) is not None and not process.dead:
+            process.dead = True
+            self.inboxes[which].append(events.ProcessExited(how, killed=killed))
+
+    def _load(self, which):
+        process = getattr(self, which)
+        fault = self.corrupt.get(process.revision.model.version)
+        if fault == "raises":
+            self.inboxes[which].append(protocol.LoadFailed("the checkpoint is corrupt", 1))
+        if fault in ("raises", "crashes"):
+            self._exit("exited with status 1", which=which)
+        elif fault != "hangs":
+            process.loaded = True
+            self.inboxes[which].append(protocol.Loaded(None))
+        return fault != "hangs"
+
+    def _spare_turn(self):
+        if (spare := self.spare) is None or spare.dead:
+            return False
+        if not spare.loaded:
+            return self._load("spare")
+        if spare.stopping:
+            self._exit("exited with status 0", which="spare")
+        return spare.stopping
 
     def _run_turn(self):
         process, say = self.process, self.inboxes["process"].append
         if process is None or process.dead:
             return False
         if not process.loaded:
-            process.loaded = True
-            say(protocol.Loaded(None))
-        elif (batch := process.running) is not None:
+            return self._load("process")
+        if (batch := process.running) is not None:
             kinds = {task.delivery.kind for task in batch.tasks if self._is_in_function(task)}
             if process.interrupts and "deaf" not in kinds:
                 say(protocol.Interrupted([*process.interrupts]))
@@ -437,6 +532,7 @@ class World:
 
     def _on_start(self, tasks):
         self.runs.update(task.delivery.id for task in tasks)
+        self.answered_by |= {task.delivery.id: self.process.revision.model.version for task in tasks}
         if any(task.hard_limit for task in tasks):
             self.last_batch_items = sum(task.items for task in tasks)
         for task in tasks:
@@ -506,23 +602,65 @@ class World:
             return True
         if not self.slot_commands or not self.broker_up:
             return False
-        say, is_alive = self.inboxes["keeper"].append, self.process is not None and not self.process.dead
+        say = self.inboxes["keeper"].append
         match self.slot_commands.popleft():
-            case commands.StartProcess():
-                assert self.has_slot and not is_alive, "a process with no slot, or a second one"
-                outgrows, self.next_hook_outgrows = self.next_hook_outgrows, False
-                is_over = outgrows and self._settings.get("enforce")
-                self.process = Process(next(self._pids), outgrown_by="hook" if is_over else None)
-                self.inboxes["process"].append(events.ProcessStarted(self.process.pid))
+            case commands.StartProcess(revision):
+                assert not self.process or self.process.dead, "a second process in one slot"
+                self.process = self._start(revision, self.slot, "process")
             case commands.ReleaseSlot():
-                assert not is_alive, "the slot is given up while its process lives"
-                self.has_slot = False
+                self.slot.size = 0
+                self._tell_if_drained()
                 say(events.SlotReleased())
             case commands.StepDown():
                 say(events.StepDownAnswered(allowed=True))
             case commands.RequestSlot():
                 self._release_due()
                 self._drain_side_queues()
-                self.has_slot = self.has_room and bool(self.queue)
+                if self.has_room and self.queue:
+                    self.slot = self._book(self.wanted_size)
                 say(events.SlotAnswered(self.has_slot, retry_in=0.1))
+            case commands.ResizeSlot(model, answered):
+                is_refused = self.has_slot and self.slot.size < model.size > self.largest_slot
+                if not is_refused:
+                    self.wanted_size = model.size
+                    self.slot.size = model.size if self.has_slot else 0
+                if answered:
+                    say(events.SlotResized("no room" if is_refused else None))
+            case commands.Prepare(revision, load, moving):
+                say(self._prepare(revision or self.on_disk, load, moving))
+            case commands.StartSpare(revision):
+                self.spare = self._start(revision, self.spare_slot, "spare")
+            case commands.MeasureSpare(pid):
+                say(events.FromSpare(events.Measured(pid, self.spare.outgrown_by and OVERRUN)))
+            case commands.Switch(revision):
+                self.slot, self.spare_slot, self.wanted_size = self.spare_slot, self.slot, revision.model.size
+                self._tell_if_drained()
+            case commands.ReleaseSpare():
+                self.spare_slot.size, self.spare_slot = 0, None
+                say(events.SpareReleased())
+        self.check()
         return True
+
+    def _book(self, size):
+        return Slot(size, card=min(set(range(len(self.drained) + 1)) - self.drained))
+
+    def _prepare(self, revision, load, moving):
+        assert self.spare_slot is None, "a third slot"
+        if self.corrupt.get(revision.model.version) == "config" or (moving and not self.room_for_two):
+            return events.PrepareFailed("it cannot be prepared")
+        if load and self.room_for_two:
+            self.spare_slot = self._book(revision.model.size)
+        return events.Prepared(revision, has_spare=self.spare_slot is not None)
+
+    def _start(self, revision, slot, inbox):
+        outgrows, self.next_hook_outgrows = self.next_hook_outgrows, False
+        is_over = outgrows and self._settings.get("enforce")
+        process = Process(next(self._pids), revision, slot, "hook" if is_over else None)
+        self.processes = [*(each for each in self.processes if not each.dead), process]
+        self.inboxes[inbox].append(events.ProcessStarted(process.pid))
+        return process
+
+    def _tell_if_drained(self):
+        if (is_drained := self.has_slot and self.slot.card in self.drained) != self.was_drained:
+            self.was_drained = is_drained
+            self.inboxes["keeper"].append(events.Drained(is_drained))

@@ -1,0 +1,93 @@
+"""The state machine's records of what the worker holds: messages, their batches, and model processes."""
+
+import math
+from dataclasses import dataclass, field
+
+from ..model.revision import Revision
+from ..scheduling.blame import Cause
+from .task import Ending, Return, ReturnCause, Task
+from .transitions import TaskState
+
+
+@dataclass(slots=True, eq=False)
+class Held:
+    task: Task
+    state: TaskState
+    fetched: float
+    since: float
+    release: Return | Ending | None = None
+    """How it is to leave: a `Return` to a queue, an `Ending` as a dead letter, None acknowledged."""
+    saw_claim: bool = False
+    started: float | None = None
+    batch_size: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    number: int
+    members: list[Held]
+    """As it was staged. One that is revoked or handed on moves to another state without the rest."""
+    head: Task
+    items: int
+    since: float
+    waits: list[tuple[int, float]] = field(default_factory=list)
+    time_limit_at: float = math.inf
+    kill_at: float = math.inf
+    terminating: dict[str, int] = field(default_factory=dict)
+    """By tag, the signal for each terminated member that may still be in the function."""
+    recalled_as: ReturnCause | None = None
+    reached_ahead: bool = False
+
+    def those(self, *states: TaskState) -> list[Held]:
+        return [held for held in self.members if held.state in states]
+
+    @property
+    def calls(self) -> int:
+        """What counts against `max_tasks`."""
+        return 1 if self.head.is_bulk else self.items
+
+    @property
+    def exclusive(self) -> bool:
+        """Suspects have the process to themselves, so that a crash points at them alone."""
+        return self.head.suspect_limit is not None
+
+
+@dataclass(eq=False)
+class Process:
+    """What is known of one model process, from when it is asked for until it has exited."""
+
+    revision: Revision
+    batch_sizes: dict[str, int]
+    allowance: float
+    """How many more calls it may be given. A message of `imap` counts as one."""
+    version: str | None
+    """As the process itself read it, once it has loaded."""
+    pid: int | None = None
+    loaded_at: float | None = None
+    staged: Batch | None = None
+    running: Batch | None = None
+    storing: dict[int, Batch] = field(default_factory=dict)
+    ending: Cause | None = None
+    """Why it is about to exit, if that is known."""
+    overdue: Batch | None = None
+    was_within_slot: bool = False
+    """With `enforce`, no task is staged before this is seen, so none is blamed for what the hook took."""
+    overrun: str | None = None
+    expected_to_exit: bool = False
+    killed_at: float = math.inf
+    outage: str | None = None
+    outage_since: float = math.inf
+
+    @classmethod
+    def of(cls, revision: Revision, *, solo: bool = False) -> "Process":
+        sizes = {name: 1 if solo else size for name, size in revision.batch_sizes.items()}
+        most_tasks = None if solo else revision.model.max_tasks
+        return cls(revision, sizes, most_tasks or math.inf, revision.model.version)
+
+    @property
+    def killed(self) -> bool:
+        return self.killed_at < math.inf
+
+    @property
+    def batches(self) -> list[Batch]:
+        return [batch for batch in (*self.storing.values(), self.running, self.staged) if batch]
