@@ -26,7 +26,7 @@ def error_of(ending: Ending) -> Exception:
         case Reason.TIMED_OUT:
             return TimeLimitExceeded(task.hard_limit)  # type: ignore[no-any-return]
         case Reason.CRASHED:
-            output = f" Its last output:\n{detail.output}" if detail.output else ""
+            output = f"\nIts last output:\n{detail.output}" if detail.output else ""
             return TaskCrashedError(
                 f"{what} ended its model process {CRASH_LIMIT} times while running alone. "
                 f"The last one {detail.how}.{remedy}{output}"
