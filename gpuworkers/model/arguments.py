@@ -8,6 +8,7 @@ from typing import Any
 
 from ..broker.messages import CHUNK_HEADER, PAYLOAD_HEADER
 from ..broker.outage import through_outage
+from ..client.errbacks import ERRBACK_HEADER, reopened
 from ..declarations import TaskSpec
 from ..errors import PayloadError
 from ..runtime import Runtime
@@ -66,6 +67,8 @@ class Arguments:
         task_id, deadline = None if is_chunk else request["id"], work.order.entries[tag].deadline
         try:
             args, kwargs = request["args"], request["kwargs"] = through_outage(lambda: unpack(packed))
+            if ERRBACK_HEADER in request and not is_chunk:
+                args = reopened(work.task, args)
         except Exception as error:
             if isinstance(error, PayloadError):
                 if len(rows) > 1:  # A row that cannot be opened fails alone.

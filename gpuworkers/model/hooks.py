@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from celery import signals, states
+from celery import Task, signals, states
 from celery.app.task import Context
-from celery.app.trace import task_has_custom
 
 from ..client.body import Body, traced_call
 from ..upstream.current import as_current_task
@@ -22,12 +21,17 @@ _BLIND_RECEIVERS = ("celery.fixups.django", "opentelemetry.instrumentation.celer
 @cache
 def has_wrappers(task: Any) -> bool:
     """Whether its class has code that must run before the function, or around it."""
-    return bool(task_has_custom(task, "__call__") or task_has_custom(task, "before_start"))
+    return _overrides(task, "__call__", "before_start")
 
 
 @cache
 def _has_handlers(task: Any) -> bool:
-    return any(task_has_custom(task, name) for name in _HANDLERS)
+    return _overrides(task, *_HANDLERS)
+
+
+def _overrides(task: Any, *names: str) -> bool:
+    """Celery's `task_has_custom` would count its own patch of `__call__`, which every worker applies."""
+    return any(getattr(type(task), name) is not getattr(Task, name) or name in vars(task) for name in names)
 
 
 def watches_endings(task: Any) -> bool:

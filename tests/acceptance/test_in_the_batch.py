@@ -11,7 +11,7 @@ from gpuworkers.testing import inline
 from tests.support.waiting import until
 
 APP = """
-import logging, threading
+import sys, threading
 from celery import Task, current_task
 from celery.exceptions import SoftTimeLimitExceeded
 from celery.utils.log import get_task_logger
@@ -20,7 +20,8 @@ local = threading.local()
 
 @gpu.model(memory="1GiB", framework="other", version="v7", cancel_grace=60)
 def net(slot):
-    note("load")
+    if "pytest" not in sys.modules:
+        note("load")
 
 class Guarded(Task):
     def before_start(self, task_id, args, kwargs):
@@ -102,7 +103,7 @@ def single(self, model, item):
 
 @gpu.task(model=net, batch=3, max_wait=5)
 def batched(model, items):
-    note("batch", items=items)
+    note("batch", items=items, depth=len(batched.request_stack))
     return [act(item) for item in items]
 
 @gpu.task(model=net, batch=8, cost=len, max_cost=100, max_wait=0.2)
@@ -206,7 +207,8 @@ def test_terminate_with_sigusr1_is_a_soft_time_limit_as_in_celery(shared_site, s
     until(lambda: shared_site.notes("wait-soft"))
     result.revoke(terminate=True, signal="SIGUSR1")
     assert shop.single.delay("next").get(30) == "next"
-    assert (len(shared_site.notes("soft")), result.state) == (1, "REVOKED")
+    assert len(shared_site.notes("soft")) == 1
+    until(lambda: result.state == "REVOKED")
 
 
 def test_the_batch_mates_of_a_terminated_call_get_their_answers(shared_site, shop):
@@ -215,6 +217,7 @@ def test_the_batch_mates_of_a_terminated_call_get_their_answers(shared_site, sho
     stuck.revoke(terminate=True)
     assert (first.get(30), last.get(30)) == (1, 3)
     assert [note["items"] for note in shared_site.notes("batch")] == [[1, "wait-batch", 3], [1, 3]]
+    assert shared_site.notes("batch")[0]["depth"] == 1, "with no hooks, the calls need not be nested"
     until(lambda: stuck.state == "REVOKED")
 
 

@@ -38,7 +38,7 @@ def script(model, steps):
             else:
                 yield step
     finally:
-        note("closed", steps=steps)
+        note("closed")
 
 @gpu.task(model=net, ignore_result=True)
 def unstored(model, fails):
@@ -90,6 +90,7 @@ def test_parts_arrive_while_the_task_runs_and_a_late_reader_elsewhere_gets_them_
     assert ([next(parts), next(parts)], result.ready()) == (["a", None], False)
     shared_site.release("wait-early")
     assert list(parts) == [{"b": b"\0"}]
+    assert shared_site.notes("closed")
     assert result.get(60) == ["a", None, {"b": b"\0"}]
 
     reading = f"print(list(app.AsyncResult({result.id!r}).stream(after=1)))"
