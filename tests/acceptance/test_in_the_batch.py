@@ -40,7 +40,7 @@ class Guarded(Task):
 
 def inside(words):
     note("guarded", words=words, depth=local.depth)
-    return [ConnectionError() if word == "FLAKY" else KeyError(word) if word == "BAD" else word for word in words]
+    return [{"FLAKY": ConnectionError(), "BAD": KeyError(word)}.get(word, word) for word in words]
 
 @gpu.task(model=net, base=Guarded, batch=200, max_wait=0.5)
 def guarded(model, words):
