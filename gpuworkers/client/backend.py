@@ -29,6 +29,7 @@ from ..upstream.backend import (
 from ..upstream.chords import count_parts_once
 from ..values.envelope import Packer, brief, escape, exception_argument, open_marked
 from .canvas import mark_later_steps
+from .errbacks import send_gpu_errbacks
 from .sender import sending_to_gpu
 from .timings import has_open_meta, keep_timings
 
@@ -125,7 +126,7 @@ class BackendAdapter:
         if opened is not request.errbacks:
             request = copy.copy(request)
             request.errbacks = opened
-        return self._stock[CALL_ERRBACKS](request, *args)
+        return self._stock[CALL_ERRBACKS](send_gpu_errbacks(self._runtime, request, *args), *args)
 
     def forget(self, task_id: str) -> None:
         references = self._backend.get_task_meta(task_id).get("payloads", [])

@@ -24,6 +24,7 @@ from ..runtime import Runtime, runtime_of
 from ..scheduling.scaling import most_lacking
 from . import control
 from .celery_parts import ControlOnlyConsumer, EngineStep, ModelPool
+from .differences import differences_in_use
 from .engine import Engine
 from .options import Options
 
@@ -71,7 +72,11 @@ class GpuWorker:
             queues = [
                 q for q in str_to_list(flags.get("queues")) or () if not is_routed_queue(q, settings.name)
             ]
-            self._configure_celery(hostname, solo, flags)
+            tasks = [spec.name for spec in runtime.tasks_of(settings.name)]
+            differences = differences_in_use(self.app, tasks, flags)
+            self._configure_celery(hostname, solo, flags)  # It changes some settings, and sets up the log.
+            for line in differences:
+                logger.warning("%s", line)
             options = Options(
                 model=replace(settings, max_tasks=settings.max_tasks or self.max_tasks_per_child),
                 solo=solo,
