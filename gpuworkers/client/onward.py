@@ -17,11 +17,11 @@ def waiting_for_brokers(runtime: Runtime, send_task: Callable[..., Any]) -> Call
     def to_the_apps_broker(name: str, *args: Any, **options: Any) -> Any:
         try:
             return send_task(name, *args, **options)
-        except MessageNacked:
-            cause = OperationalError("it refused the message, as a full queue does")
-            raise _unusable(runtime, cause) from cause
-        except OperationalError as error:
-            raise _unusable(runtime, error) from error
+        except (OperationalError, MessageNacked) as error:
+            # A refusal has no text, and only some versions of kombu make an OperationalError of it.
+            cause = OperationalError(str(error) or "it refused the message, as a full queue does")
+            address = runtime.app.connection_for_write().as_uri()
+            raise BrokerError(f"Cannot send a task to the app's broker at {address}: {cause}") from cause
 
     def send(name: str, *args: Any, **options: Any) -> Any:
         if name in runtime.tasks:
@@ -33,8 +33,3 @@ def waiting_for_brokers(runtime: Runtime, send_task: Callable[..., Any]) -> Call
         return through_outage(lambda: step(name, *args, **options))
 
     return send
-
-
-def _unusable(runtime: Runtime, cause: Exception) -> BrokerError:
-    address = runtime.app.connection_for_write().as_uri()
-    return BrokerError(f"Cannot send a task to the app's broker at {address}: {str(cause).rstrip('.')}.")
