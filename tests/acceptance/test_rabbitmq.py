@@ -214,7 +214,7 @@ def test_chains_and_a_chord_outlast_a_crash_of_each_broker_and_of_the_gpu_worker
     fault = until(lambda: pool.record(pool.gpu_worker)["fault"])
     doctor = pool.cli("doctor")
     assert f"the app's broker at amqp://shop:**@127.0.0.1:{rabbit.port}" in fault
-    assert "the app's broker" in pool.cli("probe").stdout
+    assert "the app's broker" in pool.cli("probe", "ready").stdout
     assert doctor.returncode == 1
     assert "app's broker: Cannot use amqp://shop:**@" in doctor.stdout
     rabbit.start()
@@ -304,5 +304,5 @@ def test_the_manuals_example_runs(rabbit, site):
     site.up()
     done = site.run(sys.executable, "-c", calls)
     assert done.returncode == 0, done.stderr
-    assert site.cli("probe").returncode == 0
+    assert site.cli("probe", "ready").returncode == 0
     assert "lexicon" in site.cli("status").stdout

@@ -1,73 +1,298 @@
-"""Fails when Celery or kombu changes something private that gpuworkers overrides or leans on.
+"""What we rely on in Celery, kombu and redis-py, and they do not promise. CI runs it on each Celery."""
 
-When it does, read the new source against our use of it, and then update the fingerprint.
-"""
-
-import ast
-import hashlib
-import inspect
-import textwrap
+import json
+import os
+import subprocess
+import sys
+from unittest import mock
 
 import pytest
-from celery.utils.imports import symbol_by_name
+import redis
+from celery import Celery, current_task, signals, states
+from celery.app import trace
+from celery.app.task import Context
+from celery.exceptions import TaskRevokedError, TimeLimitExceeded
+from celery.result import allow_join_result
+from celery.worker.consumer import Consumer
+from celery.worker.request import Request
+from kombu import Connection, Message
+from kombu.transport.redis import Transport
+from kombu.utils import json as kombu_json
 
-FINGERPRINTS = {
-    "celery.app.base:Celery._connection": "7eca3d289922",
-    "celery.app.base:Celery._get_backend": "bccc5232a84d",
-    "celery.app.base:Celery.send_task": "251f11947d89",
-    "celery.app.task:Task.signature_from_request": "7cfab090fce4",
-    "celery.app.trace:build_tracer": "68300152821e",
-    "celery.backends.asynchronous:AsyncBackendMixin._wait_for_pending": "28f63d109833",
-    "celery.backends.base:Backend._get_result_meta": "25bfda950069",
-    "celery.backends.base:BaseKeyValueStoreBackend._store_result": "e671fce7770b",
-    "celery.backends.redis:RedisBackend._set": "34fa5fad31e9",
-    "celery.backends.redis:RedisBackend._set_with_state": "f7f37601bdf5",
-    "celery.backends.redis:RedisBackend._unpack_chord_result": "26064f72b795",
-    "celery.backends.redis:RedisBackend.on_chord_part_return": "f68f443155de",
-    "celery.backends.redis:RedisBackend.on_task_call": "ca57bce37aa5",
-    "celery.result:AsyncResult._maybe_reraise_parent_error": "797551940c4f",
-    "celery.worker.consumer.consumer:Consumer.cancel_active_requests": "886757890667",
-    "celery.worker.consumer.consumer:Consumer.ensure_connected": "1cb6659b81e9",
-    "celery.worker.consumer.consumer:Consumer.on_close": "cf13f5d7e49c",
-    "celery.worker.control:_revoke": "7a79ec6ca2e8",
-    "celery.worker.request:Request.__init__": "aec5c174a04f",
-    "celery.worker.request:Request.on_failure": "c7edae24c1e3",
-    "celery.worker.request:Request.terminate": "6ed442ba30f6",
-    "celery.worker.worker:WorkController.setup_queues": "9f23a4f748ac",
-    "celery.concurrency.base:BasePool._get_info": "546b3232e209",
-    "kombu.transport.redis:Channel._put": "e4ed4fad3b36",
-    "kombu.transport.redis:Channel._q_for_pri": "536729269c5b",
-    "kombu.transport.virtual.base:Channel._inplace_augment_message": "15fdac90a7f6",
-    "celery.backends.base:Backend._call_task_errbacks": "18896a6fbb98",
-    "celery.result:AsyncResult._maybe_set_cache": "8195cc4c98ce",
-    "celery.worker.request:Request._announce_revoked": "72be2d9fa6a4",
-    "kombu.message:Message._decode": "78543440070b",
-    "kombu.serialization:SerializerRegistry.loads": "3a39def944d2",
-    "kombu.transport.redis:Channel._connparams": "a022ec2c2592",
-    "kombu.connection:ConnectionPool.new": "86a161969bc7",
-}
+from gpuworkers.broker.connection import Broker
+from gpuworkers.broker.messages import Stored
+from gpuworkers.broker.results import ResultWriter, chord_state
+from gpuworkers.scheduling.blame import ChordState
+from gpuworkers.upstream import app as app_steps
+from gpuworkers.upstream import backend as steps
+from gpuworkers.upstream import cpu, requests, sending
+from gpuworkers.upstream.chords import count_parts_once
+from gpuworkers.upstream.current import as_current_task
+from gpuworkers.upstream.message import QuickMessage
+from gpuworkers.upstream.sockets import socket_of, with_connection_class
+from gpuworkers.upstream.versions import BEFORE_5_7
+from gpuworkers.worker.celery_parts import ControlOnlyConsumer
+from tests.support.redis_server import RedisServer
 
 
-def fingerprint(name):
-    """Of the code alone: comments, docstrings and layout may change freely."""
-    module, _, path = name.partition(":")
-    target = symbol_by_name(f"{module}:{path.split('.')[0]}")
-    for attribute in path.split(".")[1:]:
-        target = getattr(target, attribute)
-    tree = ast.parse(textwrap.dedent(inspect.getsource(target)))
-    words = [
-        str(
-            getattr(node, "id", None)
-            or getattr(node, "attr", None)
-            or getattr(node, "arg", None)
-            or type(node).__name__
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    made = RedisServer(tmp_path_factory.mktemp("redis"))
+    yield made
+    made.kill()
+
+
+def echo(value):
+    return value
+
+
+@pytest.fixture
+def app(server):
+    """Stock Celery, with one task."""
+    server.client.flushall()
+    with Celery(broker=server.url, backend=server.url, set_as_current=False) as made:
+        made.echo = made.task(echo, name="echo", shared=False)
+        yield made
+        made.backend.result_consumer.subscribed_to.clear()
+
+
+def spy(owner, name):
+    return mock.patch.object(owner, name, wraps=getattr(owner, name))
+
+
+def queued(app, server):
+    """The one message that has been sent."""
+    (raw,) = server.client.lrange("celery", 0, -1)
+    return Stored.parse(raw).message({"application/json"})
+
+
+def test_every_connection_and_backend_is_made_where_we_wrap_it(app):
+    made = []
+    app_steps.wrap_connections(app, lambda stock, url, **options: made.append(url) or stock(url, **options))
+    app_steps.wrap_backends(app, lambda stock: made.append("backend") or stock())
+    assert app_steps.backend_made_so_far(app) is None
+    app.connection_for_read("memory://read"), app.connection_for_write("memory://write")
+    assert app.backend is app_steps.backend_made_so_far(app)
+    assert made == ["memory://read", "memory://write", "backend"]
+
+
+def test_a_backend_goes_through_the_steps_that_we_replace(app):
+    backend = app.backend
+    request = Context(id="id", errbacks=[app.echo.s()], delivery_info={})
+    with (
+        spy(backend, steps.STORE) as store,
+        spy(backend, steps.BUILD_META) as build,
+        spy(backend, steps.CALL_ERRBACKS) as errbacks,
+        spy(backend, steps.WAIT_FOR_RESULT) as wait,
+    ):
+        backend.mark_as_failure("id", KeyError(), "trace", request)
+        assert isinstance(app.AsyncResult("id").get(60, propagate=False), KeyError)
+    assert store.call_args.args[::2] == ("id", states.FAILURE)
+    assert store.call_args.kwargs["request"] is build.call_args.kwargs["request"] is request
+    assert errbacks.call_args.args[0] is request
+    assert "on_interval" in wait.call_args.kwargs
+
+
+def test_a_key_added_to_the_reply_of_rpc_reaches_the_caller(server):
+    with Celery(broker="memory://", backend="rpc://", set_as_current=False) as app:
+        result = app.send_task("any")
+        stock = getattr(app.backend, steps.BUILD_RPC_REPLY)
+        setattr(app.backend, steps.BUILD_RPC_REPLY, lambda *args: stock(*args) | {"ours": 1})
+        app.backend.mark_as_done(result.id, 2, Context(id=result.id, reply_to=app.thread_oid))
+        assert (result.get(60), steps.meta_of(result)["ours"]) == (2, 1)
+
+
+@pytest.mark.parametrize("state", [states.SUCCESS, states.FAILURE, states.STARTED])
+def test_our_writer_stores_what_celery_would_and_for_as_long(app, server, state):
+    def stored(backend, task_id):
+        value = KeyError(1) if state == states.FAILURE else 1
+        backend.store_result(task_id, value, state, request=Context(group="g", parent_id="p"))
+        key = backend.get_key_for_task(task_id)
+        meta = json.loads(server.client.get(key))
+        return meta | {"task_id": "", "date_done": (meta["date_done"] or "")[-6:]}, round(
+            server.client.ttl(key), -3
         )
-        for node in ast.walk(tree)
-        if not isinstance(node, ast.Expr | ast.Constant)
-    ]
-    return hashlib.sha256(" ".join(words).encode()).hexdigest()[:12]
+
+    stock = stored(app.backend, "stock")
+    ResultWriter.of(app.backend)
+    assert stored(app.backend, "ours") == stock
 
 
-@pytest.mark.parametrize("name", FINGERPRINTS)
-def test_upstream_is_as_it_was_when_we_read_it(name):
-    assert fingerprint(name) == FINGERPRINTS[name]
+def return_part(app, place, value):
+    request = Context(id=f"part{place}", group="g", group_index=place, chord=app.echo.s())
+    app.backend.mark_as_done(request.id, value, request)
+
+
+def test_a_chords_claim_is_where_we_look_for_it(app):
+    seen = []
+
+    def look(**_):
+        seen.append(chord_state(app.backend, "g"))
+
+    app.backend.set_chord_size("g", 2)
+    return_part(app, 0, 1)
+    look()
+    signals.before_task_publish.connect(look)
+    with spy(app.backend, steps.UNPACK_CHORD_PART) as unpack:
+        return_part(app, 1, 2)
+    signals.before_task_publish.disconnect(look)
+    look()
+    sending = ChordState.UNCLAIMED if BEFORE_5_7 else ChordState.CLAIMED
+    assert seen == [ChordState.UNCLAIMED, sending, ChordState.SETTLED]
+    assert unpack.call_count == 2
+
+
+def test_a_chords_part_that_runs_twice_with_two_answers_counts_once(app, server):
+    count_parts_once(app.backend)
+    app.backend.set_chord_size("g", 2)
+    return_part(app, 0, 0.1)
+    return_part(app, 0, 0.10001)
+    assert server.client.llen("celery") == 0
+    return_part(app, 1, 2)
+    assert queued(app, server).payload[0] in ([[0.1, 2]], [[0.10001, 2]])
+
+
+DJANGO_CHORD = """
+import django
+from django.conf import settings
+from django.core.management import call_command
+settings.configure(
+    INSTALLED_APPS=["django_celery_results"],
+    DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}},
+)
+django.setup()
+call_command("migrate", verbosity=0)
+
+from celery import Celery, signals
+from celery.app.task import Context
+from gpuworkers.upstream.chords import count_parts_once
+app = Celery(broker="memory://", backend="django-db")
+@app.task
+def echo(value): ...
+signals.before_task_publish.connect(lambda body, **_: print(body[0]), weak=False)
+count_parts_once(app.backend)
+app.backend.apply_chord(("g", [app.AsyncResult("a"), app.AsyncResult("b")]), echo.s())
+for part, again in [("a", False), ("a", True), ("b", False)]:
+    request = Context(id=part, group="g", chord=echo.s(), delivery_info={"redelivered": again})
+    app.backend.mark_as_done(part, part, request)
+"""
+
+
+def test_with_djangos_backend_too_a_part_that_runs_twice_counts_once():
+    done = subprocess.run([sys.executable, "-c", DJANGO_CHORD], capture_output=True, text=True)
+    assert done.stdout == "(['a', 'b'],)\n", done.stderr
+
+
+@pytest.mark.parametrize("priority", [0, 2, 3, 9])
+def test_kombu_keeps_a_queue_where_and_as_we_read_it(app, server, priority):
+    app.conf.broker_transport_options = {"global_keyprefix": "app:"}
+    app.echo.apply_async([1], task_id="id", priority=priority)
+    message = Stored.parse(server.client.rpop(Broker(app).keys.list_for("celery", priority))).message(None)
+    assert (message.headers["id"], message.payload[0], message.properties["priority"]) == (
+        "id",
+        [1],
+        priority,
+    )
+
+
+@pytest.mark.parametrize("value", [[1.5, "é", None], {"bytes": b"\xff"}, float("inf")])
+def test_the_quick_decoder_agrees_with_kombus(value):
+    options = {"content_type": "application/json", "content_encoding": "utf-8"}
+    body = kombu_json.dumps(value).encode()
+    assert QuickMessage(body, **options).payload == Message(body, **options).payload == value
+
+
+def test_plain_json_does_take_the_quick_way():
+    with mock.patch("kombu.message.loads", side_effect=AssertionError):
+        assert QuickMessage(b"[1]", content_type="application/json").payload == [1]
+
+
+def test_kombu_uses_the_class_of_connection_that_we_give_it_and_that_has_a_socket(server):
+    transport = with_connection_class(Transport, lambda stock: type("Ours", (stock,), {}))
+    with Connection("127.0.0.1", port=server.port, transport=transport) as connection:
+        made = connection.default_channel.pool.get_connection()
+        assert (type(made).__name__, socket_of(made).getpeername()[1]) == ("Ours", server.port)
+    assert socket_of(redis.Connection()) is None
+
+
+@pytest.mark.parametrize(
+    ("end", "event", "signal", "error"),
+    [
+        (lambda r: requests.announce_timeout(r, 2), "task-failed", signals.task_failure, TimeLimitExceeded),
+        (
+            lambda r: requests.announce_revoked(r, "why", terminated=False, signum=None, expired=True),
+            "task-revoked",
+            signals.task_revoked,
+            TaskRevokedError,
+        ),
+    ],
+    ids=["a time limit", "a revoke"],
+)
+def test_an_ending_that_we_decide_on_is_stored_and_announced_once(app, server, end, event, signal, error):
+    requests.show_wrapped_errors()
+    result, events, heard = app.echo.delay(1), mock.Mock(), []
+
+    def hear(**_):
+        heard.append(1)
+
+    request = Request(queued(app, server), app=app, eventer=events)
+    request.request_dict["ours"] = 1
+    signal.connect(hear)
+    with spy(app.backend, steps.STORE) as store:
+        end(request)
+    signal.disconnect(hear)
+    assert isinstance(result.result, error)
+    assert store.call_args.kwargs["request"].ours == 1
+    (sent,) = events.send.call_args_list
+    assert (sent.args, heard) == ((event,), [1])
+    assert "ExceptionWithTraceback" not in str(sent)
+
+
+def test_a_pools_description_is_in_its_info():
+    class Pool(requests.DescribedPool):
+        def describe(self):
+            return {"model": "net"}
+
+    assert {"model": "net", "max-concurrency": 1}.items() <= Pool(limit=1).info.items()
+
+
+def test_what_our_consumer_overrides_is_there_to_override():
+    ours = [name for name in vars(ControlOnlyConsumer) if not name.startswith("_")]
+    assert [name for name in ours if not hasattr(Consumer, name)] == []
+
+
+def test_a_result_can_be_told_of_its_ending_and_raises_its_parents(app):
+    first = app.AsyncResult("first")
+    second = app.AsyncResult("second", parent=first)
+    sending.tell_result(first, {"status": states.STARTED, "result": None})
+    assert steps.is_waiting(first)
+    error = app.backend.prepare_exception(KeyError(1))
+    sending.tell_result(first, {"status": states.FAILURE, "result": error, "traceback": None})
+    assert not steps.is_waiting(first)
+    with pytest.raises(KeyError):
+        steps.raise_parent_error(second)
+
+
+def test_waiting_for_a_result_can_be_forbidden(app):
+    with allow_join_result():  # Which puts the flag back.
+        app_steps.forbid_waiting_for_results()
+        with pytest.raises(RuntimeError, match="Never call"):
+            app.AsyncResult("id").get(0.01)
+
+
+def test_a_task_can_be_made_the_current_one(app):
+    with as_current_task(app.echo, Context(id="id")):
+        assert (current_task.name, current_task.request.id) == ("echo", "id")
+    assert not current_task
+
+
+def test_the_tracer_formats_a_result_with_the_function_that_we_replace(app):
+    with mock.patch.object(trace, "saferepr", return_value="ours"):
+        assert trace.build_tracer("echo", app.echo, app=app)("id", [1], {}, {"id": "id"}).retstr == "ours"
+
+
+def test_the_usable_cpus_are_within_affinity_and_quota(tmp_path):
+    assert 1 <= cpu.usable_cpus() <= os.cpu_count()
+    (quota := tmp_path / "cpu.max").write_text("50000 100000\n")
+    with mock.patch.multiple(cpu, BEFORE_5_7=True, CGROUP_QUOTA=quota):
+        assert cpu.usable_cpus() == 1
