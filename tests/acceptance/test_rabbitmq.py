@@ -34,7 +34,7 @@ def net(slot):
 @gpu.task(model=net, batch=4)
 def double(model, numbers, *, pace=0):
     time.sleep(pace)
-    note("doubled", numbers=numbers)
+    note("doubled")
     return [ValueError("no number") if n is None else n * model for n in numbers]
 
 @gpu.task(model=net)
@@ -228,7 +228,8 @@ def test_chains_and_a_chord_outlast_a_crash_of_each_broker_and_of_the_gpu_worker
 
     assert [value_of(result) for result in chains] == [2 * (n + 1) + 1 for n in numbers]
     assert value_of(summed) == 2 * sum(numbers)
-    assert shop.app.control.ping(["gpu@lab"], timeout=PATIENCE_SECONDS)
+    with shop.app.connection() as fresh:  # Celery's pooled ones still lead to the broker that was killed.
+        assert shop.app.control.ping(["gpu@lab"], timeout=PATIENCE_SECONDS, connection=fresh)
 
 
 def test_doctor_names_both_brokers(pool):
