@@ -8,9 +8,10 @@ from __future__ import annotations
 import os
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 from celery import Celery
+from msgspec import Meta
 
 from gpuworkers import GpuPool, Slot
 
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from .detector.model import Detector
-    from .images import Source
     from .indexer.model import Indexer
     from .vision.reader import Prepared
 
@@ -46,7 +46,10 @@ def indexer(slot: Slot) -> Indexer:
     return load_indexer(slot)
 
 
-def _prepare(image: Source, *, model: Detector | Indexer) -> Prepared:
+def _prepare(
+    image: str | Path | bytes | NDArray[np.uint8] | NDArray[np.uint16], *, model: Detector | Indexer
+) -> Prepared:
+    """The annotation is spelt out, since `gpuworkers serve` reads it and imports no image library."""
     return model.prepare(image)
 
 
@@ -62,7 +65,7 @@ def detect(
     model: Detector,
     image: list[Prepared],
     *,
-    threshold: float = DEFAULT_THRESHOLD,
+    threshold: Annotated[float, Meta(ge=0, le=1)] = DEFAULT_THRESHOLD,
     labels: list[str] | None = None,
 ) -> list[Detections]:
     """Find the objects in one image: a path that the worker can read, encoded bytes or an array."""

@@ -17,6 +17,8 @@ _NAME_LIMIT_CHARACTERS = 1024
 class MediaError(ValueError):
     """An input cannot be read. The message names it, and gives the cause and the remedy."""
 
+    http_status = 422
+
 
 def display_name(path: str | os.PathLike[str]) -> str:
     """A path as text that is safe to log: valid UTF-8, of bounded length, with no URL credentials."""

@@ -15,8 +15,10 @@ from ..settings.schema import check_table, whole_number
 from ..settings.units import parse_size
 from .calls import CallRoutes
 from .guard import TOKEN_VARIABLE, TokenGuard, loopback_guard
+from .inference import InferenceRoutes
 from .json_values import json_response
 from .limits import BODY_BYTES, OPEN_STREAMS, Limits
+from .openapi import DocumentRoutes
 from .request import Endpoint
 from .served import Catalog
 
@@ -59,15 +61,26 @@ def build_app(
     limits = Limits(**check_table(given, {"max_body": parse_size, "max_streams": whole_number(1)}, ""))
     runtime = runtime_of(celery)
     catalog = Catalog(runtime, [tasks] if isinstance(tasks, str) else tasks)
-    calls = CallRoutes(celery, catalog)
+    calls, inference = CallRoutes(celery, catalog), InferenceRoutes(runtime, catalog)
+    documents = DocumentRoutes(celery.main or "the app", catalog, has_token=isinstance(guard, TokenGuard))
+    models = ("/v2/models/{name:path}/versions/{version}", "/v2/models/{name:path}")
 
     def route(method: str, path: str, handle: Any, *, is_open: bool = False) -> Route:
         return Route(path, Endpoint(handle, None if is_open else guard, limits), methods=[method])
 
     routes = [  # They are tried in turn, so the busiest come first.
         route("POST", "/tasks/{name:path}", calls.call),
+        *(route("POST", f"{model}/infer", inference.infer) for model in models),
         route("GET", "/results/{id}", calls.result),
+        route("GET", "/results/{id}/stream", calls.stream),
         route("DELETE", "/results/{id}", calls.revoke),
+        *(route("GET", f"{model}/ready", inference.model_ready) for model in models),
+        *(route("GET", model, inference.model) for model in models),
+        route("GET", "/v2", inference.server),
+        route("GET", "/v2/health/live", inference.live, is_open=True),
+        route("GET", "/v2/health/ready", inference.ready, is_open=True),
+        route("GET", "/openapi.json", documents.document),
+        route("GET", "/docs", documents.page, is_open=True),
     ]
     app = Starlette(routes=routes, exception_handlers={404: _no_route, 405: _no_route})
     app.router.redirect_slashes = False

@@ -32,9 +32,15 @@ async def read_call(request: Request, served: ServedTask) -> Call:
             fields.append((next(iter(served.parameters)), body))
         elif body:
             raise HttpError(422, f"{served.name} takes no arguments, so send no body.")
-    texts = b",".join([value.encode() for _, value in fields if isinstance(value, str)])
-    request.share.take(BYTES_A_VALUE * await parsed(len(body), count_values, texts + document))
+    request.share.take(BYTES_A_VALUE * await parsed(len(body), _count_values, document, fields))
     return await parsed(len(body), _bind, served, document, fields)
+
+
+def _count_values(document: bytes, fields: Fields) -> int:
+    """A field's text may be JSON too."""
+    return count_values(document) + sum(
+        count_values(text.encode()) for _, text in fields if type(text) is str
+    )
 
 
 def _bind(served: ServedTask, document: bytes, fields: Fields) -> Call:

@@ -1,8 +1,5 @@
 """How much one request, and all requests together, may take of the server."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from ..settings.units import KiB, MiB, format_size
 from .errors import HttpError, busy
 
@@ -30,7 +27,7 @@ class Limits:
         self.max_streams = max_streams
         self.max_held = max(HELD_BYTES, 4 * max_body)
         self.held = 0
-        self._streams = 0
+        self.streams = 0
 
     def check_body(self, size: int) -> None:
         if size > self.max_body:
@@ -38,29 +35,23 @@ class Limits:
                 413, f"The body is over the limit of {format_size(self.max_body)}. Send less at a time."
             )
 
-    @contextmanager
-    def open_stream(self) -> Iterator[None]:
-        if self._streams >= self.max_streams:
-            raise busy(f"The server has its limit of {self.max_streams} open streams. Try again shortly.")
-        self._streams += 1
-        try:
-            yield
-        finally:
-            self._streams -= 1
-
 
 class Share:
-    """One request's part of `Limits.held`."""
+    """One request's part of what `Limits` counts."""
 
-    __slots__ = ("_size", "limits")
+    __slots__ = ("_size", "_streams", "limits")
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self._size = 0
+        self._size = self._streams = 0
 
     def take(self, size: int) -> None:
         limits = self.limits
         if limits.held + size > limits.max_held:
+            if self._size + size > limits.max_held:
+                raise HttpError(
+                    413, f"This request alone would take over {format_size(limits.max_held)}. Split it."
+                )
             raise busy(
                 f"The server holds its limit of {format_size(limits.max_held)} in open requests. "
                 "Try again shortly."
@@ -68,6 +59,18 @@ class Share:
         limits.held += size
         self._size += size
 
-    def release(self) -> None:
+    def open_stream(self) -> None:
+        limits = self.limits
+        if limits.streams >= limits.max_streams:
+            raise busy(f"The server has its limit of {limits.max_streams} open streams. Try again shortly.")
+        limits.streams += 1
+        self._streams += 1
+
+    def release_bytes(self) -> None:
         self.limits.held -= self._size
         self._size = 0
+
+    def release(self) -> None:
+        self.release_bytes()
+        self.limits.streams -= self._streams
+        self._streams = 0

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -40,6 +41,11 @@ class Request:
         self.params: dict[str, str] = scope["path_params"]
         self.share = share
         self._receive = receive
+
+    @property
+    def prefix(self) -> str:
+        """The path at which the app is mounted."""
+        return quote(self.scope.get("root_path", ""))
 
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode("latin-1")
@@ -98,6 +104,7 @@ class Request:
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
         assert task is not None
         hung_up = False
+        watcher: asyncio.TimerHandle | asyncio.Task[None]
 
         async def watch() -> None:
             nonlocal hung_up
@@ -110,7 +117,7 @@ class Request:
             nonlocal watcher
             watcher = loop.create_task(watch())
 
-        watcher: asyncio.TimerHandle | asyncio.Task[None] = loop.call_later(UNWATCHED_SECONDS, start_watching)
+        watcher = loop.call_later(UNWATCHED_SECONDS, start_watching)
         try:
             return await work
         except asyncio.CancelledError:

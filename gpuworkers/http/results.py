@@ -15,6 +15,7 @@ from typing import Any
 from celery import states
 from celery.backends.base import DisabledBackend
 
+from ..errors import DeadlineError
 from .errors import HttpError
 from .served import Call, Catalog, ServedTask
 
@@ -25,16 +26,27 @@ _FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Submitted:
-    id: str
+    result: Any
+    """Its `GpuResult`."""
     served: ServedTask
-    state: str
+    state: str = states.PENDING
     value: Any = None
     """Its result or its exception, once it has ended."""
     deadline: float | None = None
     """In seconds since the epoch. It is known until a worker stores a state."""
 
+    @property
+    def id(self) -> str:
+        return str(self.result.id)
+
     def seconds_left(self) -> float | None:
         return None if self.deadline is None else self.deadline - time.time()
+
+    def overdue(self) -> DeadlineError | None:
+        """With no worker, nobody stores the error."""
+        if self.deadline is None or time.time() < self.deadline:
+            return None
+        return DeadlineError(f"This call of {self.served.name} had no answer by its deadline.")
 
 
 class Results:
@@ -45,28 +57,31 @@ class Results:
         self._tasks = {_digest(served.name): served for served in catalog}
 
     def submit(self, served: ServedTask, call: Call, seconds: float | None) -> Submitted:
+        if self._app.conf.task_always_eager:
+            return Submitted(served.send(call, seconds), served)
         backend = self._backend()
         task_id = f"http-{_digest(served.name)}-{secrets.token_hex(16)}"
         deadline = None if seconds is None else time.time() + seconds
         # Celery calls every unknown id PENDING. This tells a waiting call from one that never was.
         backend.store_result(task_id, {_ACCEPTED: _FORMAT_VERSION, "deadline": deadline}, states.PENDING)
         try:
-            served.send(call, seconds, task_id)
+            result = served.send(call, seconds, task_id)
         except Exception as error:
             with suppress(Exception):
                 backend.forget(task_id)
             raise served.explain(call, error) from None
-        return Submitted(task_id, served, states.PENDING, deadline=deadline)
+        return Submitted(result, served, deadline=deadline)
 
     def find(self, task_id: str) -> Submitted:
         match = _ID.fullmatch(task_id)
         if match and (served := self._tasks.get(match[1])):
             meta = self._backend().get_task_meta(task_id, cache=False)
             state, value = meta["status"], meta["result"]
+            result = served.task.AsyncResult(task_id)
             if state != states.PENDING:
-                return Submitted(task_id, served, state, value)
+                return Submitted(result, served, state, value)
             if isinstance(value, dict) and _ACCEPTED in value:
-                return Submitted(task_id, served, state, deadline=value.get("deadline"))
+                return Submitted(result, served, state, deadline=value.get("deadline"))
         raise HttpError(404, "No call has this id. It was not sent over HTTP, or its result has expired.")
 
     def revoke(self, task_id: str) -> Submitted:

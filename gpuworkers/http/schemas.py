@@ -16,7 +16,13 @@ from .paths import LONGEST_PATH, Roots, looks_like_location, within
 
 _NUMBERS = frozenset({bool, int, float})
 _SIMPLE = _NUMBERS | {type(None)}
-_NAMES = {str: "text", bytes: "a file", list: "an array", dict: "an object", type(None): "null"}
+_NAMES: dict[type, str] = {
+    str: "text",
+    bytes: "a file",
+    list: "an array",
+    dict: "an object",
+    type(None): "null",
+}
 _NAMES |= {bool: "a boolean", int: "a number", float: "a number", np.ndarray: "a tensor"}
 
 
@@ -82,7 +88,12 @@ class Scalar(Schema):
         self.document = msgspec.json.schema(annotation)
         choices = self.document.get("enum")
         kind = self.document.get("type", "")
-        takes = {"string": {str}, "number": {int, float}, "integer": {int}, "boolean": {bool}}
+        takes: dict[str, set[type]] = {
+            "string": {str},
+            "number": {int, float},
+            "integer": {int},
+            "boolean": {bool},
+        }
         self.takes = set(map(type, choices)) if choices else takes.get(kind, {type(None)})
         self.takes_text = str in self.takes
         if self.takes_text:

@@ -8,6 +8,8 @@ from contextlib import suppress
 from inspect import Parameter
 from typing import Any, NamedTuple
 
+from celery.result import EagerResult
+
 from ..declarations import TaskSpec
 from ..errors import ConfigError, DeadlineError, PayloadError, suggest
 from ..runtime import Runtime
@@ -18,7 +20,7 @@ from .paths import media_roots
 from .schemas import List, Mismatch, Schema
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-_RESERVED_KEYWORDS = (MARK, "__type__", "self")
+_RESERVED_KEYWORDS = (MARK, "__type__")
 
 
 class Call(NamedTuple):
@@ -97,7 +99,9 @@ class ServedTask:
         try:
             if self.spec is None:
                 return await self._answer_ordinary(call, deadline)
-            return await self.task.acall(*call.args, **call.kwargs)
+            calls = self.task.using(deadline=deadline)
+            # A live call runs to its end once it has started, where a revoke stops a generator.
+            return await (calls.acall if self.streams else calls.ainfer)(*call.args, **call.kwargs)
         except Exception as error:
             raise self.explain(call, error) from None
 
@@ -121,6 +125,8 @@ class ServedTask:
 
     async def _answer_ordinary(self, call: Call, deadline: float | None) -> Any:
         result = await asyncio.to_thread(self.send, call, deadline)
+        if isinstance(result, EagerResult):
+            return result.get()
         limit = asyncio.timeout(deadline)
         try:
             async with limit:

@@ -1,7 +1,9 @@
 """Runs the app on uvicorn."""
 
+import asyncio
 import gc
 import ipaddress
+import logging
 import socket
 from typing import Any
 
@@ -69,5 +71,11 @@ def run(app: Any, listener: socket.socket) -> None:
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
+    logging.getLogger("uvicorn.error").addFilter(_is_not_cancellation)
     gc.freeze()  # Or each full collection would walk through all that was imported.
     uvicorn.Server(config).run([listener])
+
+
+def _is_not_cancellation(record: logging.LogRecord) -> bool:
+    """uvicorn says how many requests it cut off at the end, and would then log a traceback for each."""
+    return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)

@@ -1,0 +1,123 @@
+"""The routes under /v2: the Open Inference Protocol, with binary tensors. Each task is one of its models."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from importlib import metadata
+from typing import Any
+
+from starlette.responses import Response
+
+from ..broker.registry import Registry
+from ..runtime import Runtime
+from .errors import HttpError
+from .inference_messages import (
+    HEADER_LENGTH,
+    ONLY_OUTPUT,
+    calls_of,
+    describe_tensor,
+    parse_request,
+    response,
+)
+from .json_values import count_values, json_response
+from .limits import BYTES_A_VALUE
+from .request import Request, parsed
+from .schemas import Object, Untyped
+from .served import Call, Catalog, ServedTask
+
+_HEADER_LENGTH = HEADER_LENGTH.lower().encode()
+
+
+class InferenceRoutes:
+    def __init__(self, runtime: Runtime, catalog: Catalog) -> None:
+        self._runtime = runtime
+        self._catalog = catalog
+        self._versions = {
+            served.name: (served.spec and runtime.model(served.spec.model).version) or "1"
+            for served in catalog
+        }
+
+    async def infer(self, request: Request) -> Response:
+        served, version = self._named(request)
+        asked = request.deadline()
+        body = await request.body()
+        length = request.headers.get(_HEADER_LENGTH, b"%d" % len(body))
+        if not (length.isdigit() and len(length) < 20 and int(length) <= len(body)):
+            raise HttpError(400, f"{HEADER_LENGTH} must be the length of the JSON that starts the body.")
+        header, binary = body[: int(length)], memoryview(body)[int(length) :]
+        request.share.take(BYTES_A_VALUE * await parsed(len(header), count_values, header))
+        message = await parsed(len(header), parse_request, header)
+        request.share.take(message.weight(served))
+        deadline = served.deadline(message.timeout() or asked)
+        calls = await parsed(len(body), calls_of, message, binary, served)
+        values = await request.while_connected(_answers(served, calls, deadline))
+        return response(message, served, version, values)
+
+    async def model(self, request: Request) -> Response:
+        served, version = self._named(request)
+        result = served.result
+        named = result.fields if isinstance(result, Object) else {ONLY_OUTPUT: result}
+        inputs = [name for name in served.parameters if name in served.positional or name in served.required]
+        return json_response(
+            {
+                "name": served.name,
+                "versions": [version],
+                "platform": "gpuworkers",
+                "inputs": [
+                    describe_tensor(
+                        name, served.schemas[name], served.is_batched and name in served.positional
+                    )
+                    for name in inputs
+                ],
+                "outputs": [
+                    describe_tensor(name, schema, served.is_batched)
+                    for name, schema in named.items()
+                    if not isinstance(schema, Untyped)
+                ],
+            }
+        )
+
+    async def model_ready(self, request: Request) -> Response:
+        served, _ = self._named(request)
+        return await self._readiness([served], name=served.name)
+
+    async def ready(self, request: Request) -> Response:
+        return await self._readiness(self._catalog)
+
+    async def live(self, request: Request) -> Response:
+        return json_response({"live": True})
+
+    async def server(self, request: Request) -> Response:
+        version = metadata.version("gpuworkers")
+        return json_response({"name": "gpuworkers", "version": version, "extensions": ["binary_tensor_data"]})
+
+    def _named(self, request: Request) -> tuple[ServedTask, str]:
+        served = self._catalog[request.params["name"]]
+        version = self._versions[served.name]
+        if request.params.get("version", version) != version:
+            raise HttpError(404, f"The only version of {served.name} is {version!r}.")
+        return served, version
+
+    async def _readiness(self, tasks: Iterable[ServedTask], **fields: str) -> Response:
+        """The protocol says "not ready" with a 4xx. A parked worker counts, since a call would wake it."""
+
+        def is_ready() -> bool:
+            registry = Registry(self._runtime.connect())
+            return all(
+                any(worker.accepting or worker.state == "parked" for worker in registry.workers(model))
+                for model in {served.spec.model for served in tasks if served.spec}
+            )
+
+        ready = await asyncio.to_thread(is_ready)
+        return json_response({**fields, "ready": ready}, 200 if ready else 400)
+
+
+async def _answers(served: ServedTask, calls: Sequence[Call], deadline: float | None) -> list[Any]:
+    """The first failure cancels the other calls."""
+    if len(calls) == 1:
+        return [await served.answer(calls[0], deadline)]
+    waiting = [asyncio.create_task(served.answer(call, deadline)) for call in calls]
+    try:
+        return await asyncio.gather(*waiting)
+    finally:
+        for each in waiting:
+            each.cancel()

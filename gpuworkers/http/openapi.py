@@ -1,0 +1,161 @@
+"""The OpenAPI document, drawn from the tasks' signatures, and the page that shows it."""
+
+import base64
+import re
+from contextlib import suppress
+from hashlib import sha256
+from importlib import metadata
+from importlib.resources import files
+from typing import Any
+from urllib.parse import quote
+
+from starlette.responses import Response
+
+from .errors import HttpError
+from .json_values import dumps, json_response, loads
+from .request import Request
+from .schemas import Bytes, List, Untyped, find
+from .served import Catalog, ServedTask
+
+_TEXT = {"type": "string"}
+_FILE = {"type": "string", "format": "binary"}
+_ERROR = {
+    "type": "object",
+    "properties": {"error": _TEXT, "type": _TEXT, "argument": _TEXT},
+    "required": ["error"],
+}
+_ERRORS = {
+    400: "The body or a header is malformed",
+    401: "The token is missing or wrong",
+    404: "There is no such task or call",
+    413: "The request is too large",
+    422: "An argument is wrong",
+    429: "The model or the server is overloaded. See Retry-After",
+    500: "The task failed",
+    503: "The broker cannot be used",
+    504: "The deadline has passed",
+}
+_EVENTS = {"text/event-stream": {"schema": _TEXT}}
+
+
+class DocumentRoutes:
+    def __init__(self, title: str, catalog: Catalog, *, has_token: bool) -> None:
+        self._document = _document(title, catalog, has_token)
+        self._page = files(__package__).joinpath("docs.html").read_text(encoding="utf-8")
+        allowed = [f"{tag}-src {_hash_of(tag, self._page)}" for tag in ("script", "style")]
+        self._policy = "; ".join(
+            ["default-src 'none'", "connect-src 'self'", "frame-ancestors 'none'", *allowed]
+        )
+
+    async def document(self, request: Request) -> Response:
+        return json_response(self._document | {"servers": [{"url": request.prefix or "/"}]})
+
+    async def page(self, request: Request) -> Response:
+        """It holds nothing of the app's, and so needs no token. It asks for one to fetch the document."""
+        return Response(self._page, headers={"Content-Security-Policy": self._policy}, media_type="text/html")
+
+
+def _hash_of(tag: str, page: str) -> str:
+    (source,) = re.findall(f"<{tag}>(.*?)</{tag}>", page, re.DOTALL)
+    return f"'sha256-{base64.b64encode(sha256(source.encode()).digest()).decode()}'"
+
+
+def _document(title: str, catalog: Catalog, has_token: bool) -> dict[str, Any]:
+    state = _json(_object({"id": _TEXT, "state": _TEXT, "result": {}, "error": _TEXT}, ["id", "state"]))
+    by_id = [{"name": "id", "in": "path", "required": True, "schema": _TEXT}]
+    paths: dict[str, Any] = {f"/tasks/{quote(served.name)}": {"post": _call(served)} for served in catalog}
+    paths["/results/{id}"] = {
+        "parameters": by_id,
+        "get": {
+            "operationId": "get_result",
+            "summary": "The state of a call, and its result once there is one",
+            "responses": {"200": {"description": "Its state", "content": state}}
+            | _errors(401, 404, 503, 504),
+        },
+        "delete": {
+            "operationId": "revoke",
+            "summary": "Revoke a call",
+            "responses": {
+                "200": {"description": "It had already ended", "content": state},
+                "202": {"description": "The workers have been told", "content": state},
+                **_errors(401, 404, 503),
+            },
+        },
+    }
+    paths["/results/{id}/stream"] = {
+        "parameters": by_id,
+        "get": {
+            "operationId": "stream_result",
+            "summary": "A call's parts, as server-sent events",
+            "parameters": [_header("Last-Event-ID", "Resumes after the event that had this id")],
+            "responses": {
+                "200": {"description": "A message for each part, then `end` or `failed`", "content": _EVENTS},
+                "204": {"description": "The reader has had the last event"},
+                **_errors(400, 401, 404, 429, 503),
+            },
+        },
+    }
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": title, "version": metadata.version("gpuworkers")},
+        "paths": paths,
+        "components": {
+            "schemas": {"Error": _ERROR},
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+        "security": [{"token": []}] if has_token else [],
+    }
+
+
+def _call(served: ServedTask) -> dict[str, Any]:
+    as_json, as_form = {}, {}
+    for name, schema in served.schemas.items():
+        default = {}
+        if name not in served.required:
+            with suppress(HttpError):  # It has no form in JSON.
+                default = {"default": loads(dumps(served.parameters[name].default))}
+        as_json[name] = as_form[name] = schema.document | default
+        if find(schema, Bytes):
+            as_form[name] = _FILE
+        elif (listed := find(schema, List)) and find(listed.item, Bytes):
+            as_form[name] = {"type": "array", "items": _FILE}
+        elif isinstance(schema, Untyped) and not default:
+            as_form[name] = {"anyOf": [_TEXT, _FILE]}
+    others = {"additionalProperties": served.other_keywords.document if served.other_keywords else False}
+    answers = _json(_object({"result": served.result.document}, ["result"]))
+    return {
+        "operationId": served.name,
+        "summary": served.description.partition("\n")[0],
+        "description": served.description,
+        "parameters": [
+            _header("Prefer", "`respond-async` answers at once, with an id"),
+            _header("Deadline", "How long the answer is of use, such as `2` or `500ms`"),
+        ],
+        "requestBody": {
+            "required": bool(served.required),
+            "content": _json(_object(as_json, served.required) | others)
+            | {"multipart/form-data": {"schema": _object(as_form, served.required) | others}},
+        },
+        "responses": {
+            "200": {"description": "The result", "content": answers | (_EVENTS if served.streams else {})},
+            "202": {"description": "It is queued", "content": _json(_object({"id": _TEXT}, ["id"]))},
+            **_errors(*_ERRORS),
+        },
+    }
+
+
+def _object(properties: dict[str, Any], required: list[str]) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": required}
+
+
+def _json(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"application/json": {"schema": schema}}
+
+
+def _header(name: str, description: str) -> dict[str, Any]:
+    return {"name": name, "in": "header", "description": description, "schema": _TEXT}
+
+
+def _errors(*statuses: int) -> dict[str, Any]:
+    content = _json({"$ref": "#/components/schemas/Error"})
+    return {str(status): {"description": _ERRORS[status], "content": content} for status in statuses}

@@ -1,0 +1,110 @@
+"""Tensors as the Open Inference Protocol writes them. A `BYTES` tensor is an array of objects here."""
+
+import contextlib
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .json_values import dumps
+from .schemas import Array, Mismatch
+
+BYTES = "BYTES"
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(bool),
+    **{f"UINT{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
+    **{f"INT{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
+}
+DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+
+_LENGTH = struct.Struct("<I")
+
+
+def _dtype(datatype: str) -> np.dtype[Any]:
+    if datatype not in DTYPES:
+        raise Mismatch(f"its datatype must be one of {', '.join(DTYPES)} or {BYTES}, not {datatype!r:.40}.")
+    return DTYPES[datatype]
+
+
+def from_binary(datatype: str, shape: Sequence[int], data: memoryview) -> NDArray[Any]:
+    count = math.prod(shape)
+    if datatype == BYTES:
+        return _shaped(np.array(_split(data, count), dtype=object), shape)
+    dtype = _dtype(datatype)
+    if len(data) != count * dtype.itemsize:
+        raise Mismatch(f"{datatype} of shape {shape} has {count * dtype.itemsize} bytes, not {len(data)}.")
+    # Any byte but 0 is true, and NumPy assumes that a true one is 1.
+    array = np.frombuffer(data, np.uint8) != 0 if datatype == "BOOL" else np.frombuffer(data, dtype)
+    return _shaped(array, shape)
+
+
+def _split(data: memoryview, count: int) -> list[bytes]:
+    """Each element follows its length."""
+    elements: list[bytes] = []
+    start = 0
+    while len(elements) < count and start + _LENGTH.size <= len(data):
+        end = start + _LENGTH.size + _LENGTH.unpack_from(data, start)[0]
+        elements.append(bytes(data[start + _LENGTH.size : end]))
+        start = end
+    if start != len(data):
+        raise Mismatch(f"its binary data is not {count} elements, each after its length in four bytes.")
+    return elements
+
+
+def from_json(datatype: str, shape: Sequence[int], data: list[Any]) -> NDArray[Any]:
+    """`data` may be flat or nested."""
+    if datatype != BYTES:
+        return _shaped(Array(_dtype(datatype)).convert(data), shape)
+    with contextlib.suppress(ValueError):
+        array = np.array(data, dtype=object)
+        if all(isinstance(each, str) for each in array.ravel()):
+            return _shaped(array, shape)
+    raise Mismatch(f"the data of {BYTES} must be texts.")
+
+
+def _shaped(array: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
+    try:
+        return array.reshape(shape)
+    except ValueError:
+        raise Mismatch(f"its {array.size} elements do not fill the shape {shape}.") from None
+
+
+def to_tensor(values: Sequence[Any]) -> NDArray[Any]:
+    """One row for each value. Where the rows are not all numbers or texts in one shape, each is its JSON."""
+    with contextlib.suppress(ValueError, TypeError):
+        if all(type(each) is np.ndarray or isinstance(each, np.generic) for each in values):
+            stacked = np.stack(values)
+            if stacked.dtype.newbyteorder("<") in DATATYPES:
+                return stacked.astype(stacked.dtype.newbyteorder("<"), copy=False)
+        if not any(map(np.ma.isMaskedArray, values)):
+            objects = np.array(values, dtype=object)
+            if objects.size and all(isinstance(each, str | bytes) for each in objects.ravel()):
+                return objects
+            if all(isinstance(each, int | float | np.number | np.bool_) for each in objects.ravel()):
+                numbers = np.array(values)
+                if numbers.dtype in DATATYPES:
+                    return numbers
+    return np.array([dumps(each) for each in values], dtype=object)
+
+
+def datatype_of(tensor: NDArray[Any]) -> str:
+    return DATATYPES.get(tensor.dtype, BYTES)
+
+
+def to_binary(tensor: NDArray[Any]) -> bytes:
+    if tensor.dtype != object:
+        return tensor.tobytes()
+    elements = (each.encode() if isinstance(each, str) else each for each in tensor.ravel())
+    return b"".join(part for each in elements for part in (_LENGTH.pack(len(each)), each))
+
+
+def to_json(tensor: NDArray[Any]) -> list[Any]:
+    """Flat. Raises `UnicodeDecodeError` for bytes that are not text."""
+    flat: list[Any] = tensor.ravel().tolist()
+    if tensor.dtype != object:
+        return flat
+    return [each.decode() if isinstance(each, bytes) else each for each in flat]
