@@ -9,6 +9,7 @@ import psutil
 import pytest
 from PIL import Image
 
+from tests.support.serving import events_of, port_of
 from tests.support.site import BIN
 from tests.support.waiting import PATIENCE_SECONDS, free_port
 from tests.support.web import await_server, client
@@ -60,6 +61,27 @@ def test_the_chain_finds_the_edge_of_a_picture_that_is_half_white(site):
     expected = np.zeros_like(picture)
     expected[:, 199:201] = 255
     assert np.array_equal(Image.open(site.folder / "out.png"), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)  # The first run downloads the model.
+def test_the_story_streams_over_http_from_a_server_with_no_pytorch(site):
+    enter(site, "story")
+    site.name = "story"
+    up = site.up("--serve", "--serve-port=0", timeout=900)
+    given = {"prompt": "Monday, Tuesday, Wednesday,", "tokens": 5, "temperature": 0}
+    with client(port_of(up)) as http:
+        *parts, last = events_of(
+            http.post("/tasks/write", json=given, headers={"Accept": "text/event-stream"})
+        )
+        assert ("".join(part.data for part in parts), last.kind) == (" Thursday, Friday, Saturday", "end")
+        assert (
+            len(http.post("/tasks/write", data={"prompt": "Once upon a", "tokens": 2}).json()["result"]) > 0
+        )
+        assert http.post("/tasks/write", json=given | {"tokens": 201}).json()["argument"] == "tokens"
+    (server,) = (each for each in psutil.Process(up.pid).children() if "serve" in each.cmdline())
+    assert not any("libtorch" in each.path for each in server.memory_maps())
+    assert up.stop() == 0
 
 
 def test_an_upload_is_detected_with_no_ml_package_in_the_web_process(site, ready_made):
