@@ -1,7 +1,8 @@
 # Redis, a pod of workers on each of two cards, and a monitor. Push config/Dockerfile's image to your
 # registry, put its name in the three `image: gpuworkers:local` lines, and then:
 #
-#     kubectl create secret generic gpuworkers --from-literal=redis-password=$(openssl rand -hex 16)
+#     kubectl create secret generic gpuworkers --from-literal=redis-password=$(openssl rand -hex 16) \
+#         --from-literal=flower-basic-auth=admin:$(openssl rand -hex 16)
 #     kubectl apply -f config/kubernetes.yaml
 #
 # Checked: against the Kubernetes 1.34 schemas, strictly. Not checked: it has never been applied to a cluster.

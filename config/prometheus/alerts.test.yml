@@ -17,6 +17,17 @@ tests:
       - {series: 'gpuworkers_worker_wait_seconds_sum{model="quick"}', values: 0+600x30}
       - {series: 'gpuworkers_worker_wait_seconds_count{model="quick"}', values: 0+600x30}
 
+      - {series: 'gpuworkers_model_refusals_total{model="full"}', values: 0+5x30}
+      - {series: 'gpuworkers_model_refusals_total{model="burst"}', values: 0x17 900x12}
+
+      - {series: 'gpuworkers_model_missed_deadlines_total{model="late"}', values: 0+20x30}
+      - {series: 'gpuworkers_model_batch_size_sum{model="late"}', values: 0+1000x30}
+      - {series: 'gpuworkers_model_missed_deadlines_total{model="timely"}', values: 0+5x30}
+      - {series: 'gpuworkers_model_batch_size_sum{model="timely"}', values: 0+1000x30}
+
+      - {series: 'gpuworkers_worker_reload_failed{model="corrupt"}', values: 0x9 1x20}
+      - {series: 'gpuworkers_worker_reload_failed{model="retried"}', values: 1x9 0x20}
+
       - {series: 'gpuworkers_worker_restarts_total{model="crashing"}', values: 0+1x30}
       - {series: 'gpuworkers_worker_restarts_total{model="mended"}', values: 9x30}
 
@@ -36,6 +47,9 @@ tests:
           - {labels: '{alertname="GpuWorkersBrokerDown", job="down"}', value: 1}
           - {labels: '{alertname="GpuWorkersModelUnserved", model="unserved"}', value: 1}
           - {labels: '{alertname="GpuWorkersLongWait", model="slow"}', value: 1}
+          - {labels: '{alertname="GpuWorkersRefusing", model="full"}', value: 1}
+          - {labels: '{alertname="GpuWorkersMissingDeadlines", model="late"}', value: 1}
+          - {labels: '{alertname="GpuWorkersReloadFailed", model="corrupt"}', value: 1}
           - {labels: '{alertname="GpuWorkersRestarting", model="crashing"}', value: 1}
           - {labels: '{alertname="GpuWorkersDeadLetters", job="some"}', value: 1}
           - {labels: '{alertname="GpuWorkersCardOvercommitted", gpu="0"}', value: 1}

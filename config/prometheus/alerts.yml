@@ -29,6 +29,27 @@ groups:
         annotations:
           summary: "Items wait over 30 s for {{ $labels.model }}. Raise its `replicas`, or add a card."
 
+      - alert: GpuWorkersRefusing
+        expr: rate(gpuworkers_model_refusals_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Calls to {{ $labels.model }} are refused at `max_waiting`. Raise its `replicas`, or add a card."
+
+      - alert: GpuWorkersMissingDeadlines
+        expr: |
+          rate(gpuworkers_model_missed_deadlines_total[5m]) > 0.01 * rate(gpuworkers_model_batch_size_sum[5m])
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 1% of calls to {{ $labels.model }} are too late to run. Raise its `replicas`, or add a card."
+
+      - alert: GpuWorkersReloadFailed
+        expr: max by (job, model) (gpuworkers_worker_reload_failed) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A reload of {{ $labels.model }} failed, and the old version serves. `gpuworkers status` says why."
+
       - alert: GpuWorkersRestarting
         expr: sum by (job, model) (increase(gpuworkers_worker_restarts_total[15m])) >= 3
         labels: {severity: warning}

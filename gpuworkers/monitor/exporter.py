@@ -20,7 +20,7 @@ def parse_address(text: str) -> tuple[str, int]:
 def serve_metrics(observer: Observer, host: str, port: int) -> str:
     """Start serving on a thread, and return the URL."""
     registry = CollectorRegistry()
-    registry.register(PoolCollector(observer.read))
+    registry.register(PoolCollector(observer))
     shown = f"[{host}]" if ":" in host else host
     try:
         server, _ = start_http_server(port, host, registry)

@@ -1,14 +1,17 @@
 """A reading of the pool as Prometheus metrics."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate
 from typing import Any, get_args
 
 from prometheus_client import Metric
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.utils import floatToGoString
 
 from ..broker.records import State
 from ..errors import BrokerError
-from .status import Status
+from .status import Observer, Status
 
 PREFIX = "gpuworkers_"
 
@@ -24,6 +27,7 @@ _CARD_GAUGES = (
     ("gpu_free_bytes", "free_bytes", "Memory left for new slots."),
     ("gpu_used_bytes", "used_bytes", "Memory in use, as NVML reports it."),
     ("gpu_utilisation_ratio", "utilisation_ratio", "The share of time in which the card ran a kernel."),
+    ("gpu_drained", "drained", "Whether the card has been taken out of service."),
 )
 _SLOT_GAUGES = (
     ("slot_reserved_bytes", "bytes", "Memory that a model or job has reserved on the card."),
@@ -31,13 +35,26 @@ _SLOT_GAUGES = (
     ("slot_excess_bytes", "excess_bytes", "Memory that it holds beyond what it booked."),
 )
 _MODEL_GAUGES = (
-    ("model_waiting", "waiting", "Messages waiting for a worker."),
+    ("model_waiting", "waiting", "Calls waiting for a worker."),
+    ("model_oldest_wait_seconds", "oldest_wait", "The age of the oldest waiting call, or 0 with none."),
     ("model_delayed", "delayed", "Messages whose countdown has not ended."),
     ("model_capacity_items_per_second", "rate", "The measured rate of the workers that take work."),
+    ("model_reloading", "reloading", "Whether `gpuworkers reload` is at work on the model."),
+)
+_MODEL_COUNTERS = (
+    ("model_failures", "failures", "Items that failed, crashed or timed out."),
+    ("model_refusals", "refusals", "Calls that were not sent, since `max_waiting` calls were waiting."),
+    ("model_missed_deadlines", "missed_deadlines", "Calls that never ran, since their deadline had passed."),
+)
+_MODEL_HISTOGRAMS = (
+    ("model_wait_seconds", "wait", "From sending an item to starting it."),
+    ("model_batch_seconds", "run", "The time that the model takes for a batch."),
+    ("model_batch_size", "size", "Items in a batch."),
 )
 _WORKER_GAUGES = (
     ("worker_memory_limit_bytes", "memory_limit_bytes", "The worker's cap."),
     ("worker_batch_limit", "batch", "The most items that it runs at once."),
+    ("worker_reload_failed", "reload_failed", "Whether its last reload failed, and it kept the old version."),
 )
 _WORKER_COUNTERS = (
     ("worker_failures", "failures", "Items that failed."),
@@ -55,12 +72,12 @@ _WORKER_SUMMARIES = (
 class PoolCollector:
     """Reads the pool afresh for each scrape. Without Redis it reports only that."""
 
-    def __init__(self, read: Callable[[], Status]) -> None:
-        self._read = read
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
 
     def collect(self) -> Iterator[Metric]:
         try:
-            status = self._read()
+            status = self._observer.read(histograms=True)
         except BrokerError:
             status = None
         yield _single("broker_up", status is not None, "Whether Redis answered this scrape.")
@@ -85,26 +102,45 @@ def _cards(status: Status) -> Iterator[Metric]:
 
 def _models(status: Status) -> Iterator[Metric]:
     models = status["models"]
-    yield from _gauges(_MODEL_GAUGES, [({"model": model["name"]}, model) for model in models])
-    counts = Counter((worker["model"], worker["state"]) for worker in status["workers"])
+    rows = [
+        (
+            {"model": each["name"]},
+            each | {"oldest_wait": each["oldest_wait"] or 0, "reloading": bool(each["reload"])},
+        )
+        for each in models
+    ]
+    yield from _gauges(_MODEL_GAUGES, rows)
+    yield from _counters(_MODEL_COUNTERS, rows)
+    for name, field, text in _MODEL_HISTOGRAMS:
+        family = HistogramMetricFamily(PREFIX + name, text, labels=["model"])
+        for model in models:
+            counts, total = model["histograms"][field]
+            buckets = zip(map(floatToGoString, counts), accumulate(counts.values()), strict=True)
+            family.add_metric([model["name"]], list(buckets), total)
+        yield family
+    by_state = Counter((worker["model"], worker["state"]) for worker in status["workers"])
     states = [
-        ({"model": model["name"], "state": state}, {"count": counts[model["name"], state]})
+        ({"model": model["name"], "state": state}, {"count": by_state[model["name"], state]})
         for model in models
         for state in get_args(State)
     ]
     yield from _gauges([("model_workers", "count", "Workers in each state.")], states)
     queues = [({"model": queue["model"], "queue": queue["name"]}, queue) for queue in status["queues"]]
-    yield from _gauges([("queue_waiting", "waiting", "Messages in the queue.")], queues)
+    yield from _gauges([("queue_waiting", "waiting", "Calls in the queue.")], queues)
 
 
 def _workers(status: Status) -> Iterator[Metric]:
     workers = [
-        ({"host": each["host"], "model": each["model"], "worker": each["name"]}, each)
+        (
+            {"host": each["host"], "model": each["model"], "worker": each["name"]},
+            each | {"reload_failed": (each["reload"] or {}).get("stage") == "failed"},
+        )
         for each in status["workers"]
     ]
     yield from _gauges(_WORKER_GAUGES, workers)
-    for name, field, text in _WORKER_COUNTERS:
-        yield _metric(name, "counter", text, {"_total": field}, workers)
+    versions = [(labels | {"version": each["version"] or ""}, {"one": 1}) for labels, each in workers]
+    yield from _gauges([("worker_info", "one", "Always 1. It carries the model's `version`.")], versions)
+    yield from _counters(_WORKER_COUNTERS, workers)
     for name, count, total, text in _WORKER_SUMMARIES:
         yield _metric(name, "summary", text, {"_count": count, "_sum": total}, workers)
 
@@ -115,6 +151,10 @@ def _single(name: str, value: float, text: str) -> Metric:
 
 def _gauges(table: Iterable[tuple[str, str, str]], samples: Iterable[Sample]) -> Iterator[Metric]:
     return (_metric(name, "gauge", text, {"": field}, samples) for name, field, text in table)
+
+
+def _counters(table: Iterable[tuple[str, str, str]], samples: Iterable[Sample]) -> Iterator[Metric]:
+    return (_metric(name, "counter", text, {"_total": field}, samples) for name, field, text in table)
 
 
 def _metric(name: str, kind: str, text: str, fields: Mapping[str, str], samples: Iterable[Sample]) -> Metric:

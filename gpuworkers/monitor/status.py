@@ -1,20 +1,26 @@
 """One reading of the whole pool. It is what `status --json` prints, and what every other view shows."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
+from operator import itemgetter
 from typing import Any
 
-from ..broker.connection import explained
+from ..broker.connection import Broker, explained
 from ..broker.dead import DeadLetters
+from ..broker.drains import Drains
+from ..broker.keys import shared_queue
 from ..broker.ledger import Ledger
 from ..broker.records import Holder
 from ..broker.registry import Backlog, Registry
+from ..broker.rollouts import Rollouts
+from ..broker.totals import Totals
 from ..devices.inventory import Inventory
 from ..errors import GpuWorkersError
 from ..runtime import Runtime
-from ..scheduling.accounting import Account, Card
+from ..scheduling.accounting import Account
+from ..scheduling.figures import histograms_in
 
 FORMAT_VERSION = 1
 
@@ -30,56 +36,53 @@ class Observer:
         with suppress(GpuWorkersError):
             self._local = Inventory(replace(runtime.settings, require_gpu=False))
 
-    def read(self) -> Status:
+    def read(self, *, histograms: bool = False) -> Status:
+        """`histograms` adds each model's, which only the metrics show."""
         broker = self._runtime.connect()
-        registry = Registry(broker)
         with explained(broker.address):
-            holders = registry.holders()
+            holders = Registry(broker).holders()
             workers = [holder for holder in holders if holder.kind == "worker"]
-            names = dict.fromkeys([*self._models, *(worker.model for worker in workers if worker.model)])
-            backlogs = {name: registry.backlog(name, _side_queues(name, workers)) for name in names}
-            cards = self._cards(holders)
-            claims = Ledger(broker).claims(cards)
-            alive = {holder.id for holder in holders}
+            models, queues = [], {}
+            for name in dict.fromkeys([*self._models, *(each.model for each in workers if each.model)]):
+                own = [worker for worker in workers if worker.model == name]
+                extra = sorted({queue for worker in own for queue in worker.extra_queues})
+                side = sorted({queue for worker in own for queue in worker.side_queues})
+                backlog, totals = Registry(broker).backlog(name, [*extra, *side]), Totals(broker).read(name)
+                model = _model(broker, name, own, backlog, totals)
+                models.append(model | {"histograms": histograms_in(totals)} if histograms else model)
+                queues[name] = {each: n for each, n in backlog.queues.items() if n or each not in side}
             return {
                 "version": FORMAT_VERSION,
                 "broker": broker.address,
-                "gpus": [
-                    describe_card(
-                        Account(card, tuple(c for c in claims[uuid] if c.holder in alive), headroom), host
-                    )
-                    for uuid, (host, card, headroom) in cards.items()
-                ],
+                "gpus": self._gpus(broker, holders),
                 "workers": [_worker(worker) for worker in workers],
                 "jobs": [_job(holder) for holder in holders if holder.kind == "job"],
                 "queues": [
                     {"name": queue, "model": name, "waiting": waiting}
-                    for name, backlog in backlogs.items()
-                    for queue, waiting in backlog.queues.items()
-                    if waiting or queue not in _side_queues(name, workers)
+                    for name, lengths in queues.items()
+                    for queue, waiting in lengths.items()
                 ],
-                "models": [
-                    _model(
-                        name, backlog, [each for each in workers if each.model == name], registry.note(name)
-                    )
-                    for name, backlog in backlogs.items()
-                ],
+                "models": models,
                 "dead_letters": DeadLetters(broker, self._runtime.payloads).count(),
             }
 
-    def _cards(self, holders: Sequence[Holder]) -> dict[str, tuple[str, Card, int]]:
-        cards = {}
+    def _gpus(self, broker: Broker, holders: Sequence[Holder]) -> list[dict[str, Any]]:
+        drains, headroom = Drains(broker).all(), self._runtime.settings.headroom
+        # The host of a drained card may be switched off, so all that is known of its use is out of date.
+        cards = {
+            uuid: (drain.host, replace(drain.card, used=0, utilisation=None), headroom)
+            for uuid, drain in drains.items()
+        }
         with suppress(GpuWorkersError):
             for card in self._local.cards() if self._local else ():
-                cards[card.uuid] = (socket.gethostname(), card, self._runtime.settings.headroom)
-        cards |= {
-            card.uuid: (holder.host, card, holder.headroom) for holder in holders for card in holder.cards
-        }
-        return dict(sorted(cards.items(), key=lambda pair: (pair[1][0], pair[1][1].index)))
-
-
-def _side_queues(model: str, workers: Sequence[Holder]) -> list[str]:
-    return sorted({queue for worker in workers if worker.model == model for queue in worker.side_queues})
+                cards[card.uuid] = (socket.gethostname(), card, headroom)
+        cards |= {card.uuid: (each.host, card, each.headroom) for each in holders for card in each.cards}
+        claims, alive = Ledger(broker).claims(cards), {holder.id for holder in holders}
+        gpus = []
+        for uuid, (host, card, kept_free) in cards.items():
+            slots = tuple(claim for claim in claims[uuid] if claim.holder in alive)
+            gpus.append(describe_card(Account(card, slots, kept_free, drained=uuid in drains), host))
+        return sorted(gpus, key=itemgetter("host", "index"))
 
 
 def describe_card(account: Account, host: str | None) -> dict[str, Any]:
@@ -93,7 +96,8 @@ def describe_card(account: Account, host: str | None) -> dict[str, Any]:
         "reserved_bytes": account.reserved,
         "other_bytes": account.others,
         "headroom_bytes": account.headroom,
-        "free_bytes": max(0, account.free),
+        "free_bytes": 0 if account.drained else max(0, account.free),
+        "drained": account.drained,
         "used_bytes": card.used,
         "utilisation": card.utilisation,
         "slots": [
@@ -108,6 +112,7 @@ def _worker(worker: Holder) -> dict[str, Any]:
         "name",
         "host",
         "model",
+        "version",
         "gpu",
         "state",
         "pid",
@@ -128,7 +133,8 @@ def _worker(worker: Holder) -> dict[str, Any]:
         "running": worker.running,
         "load_seconds": worker.load_seconds,
         "waiting_for": worker.waiting_for,
-        **asdict(worker.figures),
+        "reload": asdict(worker.reload) if worker.reload and worker.reload.stage != "done" else None,
+        **{name: value for name, value in asdict(worker.figures).items() if name != "buckets"},
     }
 
 
@@ -143,8 +149,11 @@ def _job(job: Holder) -> dict[str, Any]:
     }
 
 
-def _model(name: str, backlog: Backlog, workers: Sequence[Holder], note: str | None) -> dict[str, Any]:
-    serving = [worker.figures for worker in workers if worker.accepting]
+def _model(
+    broker: Broker, name: str, workers: Sequence[Holder], backlog: Backlog, totals: Mapping[str, float]
+) -> dict[str, Any]:
+    note, rollout = Registry(broker).note(name), Rollouts(broker).current(name)
+    serving = [worker.figures for worker in workers if worker.accepting and worker.queue]
     waits = [figures.recent_wait for figures in serving if figures.recent_wait is not None]
     return {
         "name": name,
@@ -154,6 +163,9 @@ def _model(name: str, backlog: Backlog, workers: Sequence[Holder], note: str | N
         "delayed": backlog.delayed - backlog.due,
         "rate": sum(figures.rate or 0 for figures in serving) or None,
         "recent_wait": sum(waits) / len(waits) if waits else None,
+        "oldest_wait": backlog.oldest,
+        **{key: int(totals.get(key, 0)) for key in ("failures", "refusals", "missed_deadlines")},
+        "reload": rollout and asdict(rollout),
         "why_waiting": _why_waiting(name, workers, note)
         if backlog.waiting or (note and not workers)
         else None,
@@ -163,8 +175,10 @@ def _model(name: str, backlog: Backlog, workers: Sequence[Holder], note: str | N
 def _why_waiting(name: str, workers: Sequence[Holder], note: str | None) -> str:
     if not workers:
         return f"No worker for this model. {note or f'Start one with `gpuworkers up` or `--model {name}`.'}"
-    if any(worker.accepting for worker in workers):
+    if any(worker.accepting and worker.queue for worker in workers):
         return "Its workers are busy."
+    if any(worker.accepting for worker in workers):
+        return f"Its queue was cancelled. Undo that with `celery control add_consumer {shared_queue(name)}`."
     if fault := next((f"{worker.name}: {worker.fault}" for worker in workers if worker.fault), None):
         return fault
     if any(worker.state == "loading" for worker in workers):

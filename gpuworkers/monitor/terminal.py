@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..settings.units import format_size
+from .notes import notices, out_of_service, service, troubles
 from .status import Status
 
 BAR_WIDTH = 40
@@ -32,12 +33,13 @@ def card_view(gpu: dict[str, Any]) -> Text:
         ("other programs", gpu["other_bytes"], "▒", "red"),
         ("headroom", gpu["headroom_bytes"], "░", "dim"),
     ]
-    parts += [("free", gpu["free_bytes"], "·", "dim")]
+    parts += [("free", gpu["free_bytes"], "·", "dim"), ("out of service", out_of_service(gpu), "·", "yellow")]
     busy = "" if gpu["utilisation"] is None else f", {gpu['utilisation']}% busy"
     where = f"{gpu['host']} " if gpu["host"] else ""
     view = Text()
     view.append(f"{where}GPU {gpu['index']}", "bold")
-    view.append(f"  {gpu['name']}, {format_size(gpu['total_bytes'])}{busy}\n")
+    view.append(f"  {gpu['name']}, {format_size(gpu['total_bytes'])}{busy}")
+    view.append(f", {word}\n" if (word := service(gpu)) else "\n", "yellow")
     so_far = drawn = 0
     for _, size, character, style in parts:
         so_far += size
@@ -61,27 +63,12 @@ def status_view(status: Status) -> RenderableType:
         Text("No GPU in this pool.\n")
     ]
     if status["workers"]:
-        headings = ("Worker", "Model", "State", "On", "Cap", "Batch", "Done")
+        headings = ("Worker", "Model", "Version", "State", "On", "Cap", "Batch", "Done", "Failed")
         views += [table(headings, (_worker_row(worker, labels) for worker in status["workers"])), Text()]
-    views.append(
-        table(
-            ("Model", "Workers", "Waiting", "Delayed", "Items/s", "Wait"), map(_model_row, status["models"])
-        )
-    )
+    headings = ("Model", "Workers", "Waiting", "Delayed", "Items/s", "Wait", "Failed", "Refused", "Too late")
+    views.append(table(headings, map(_model_row, status["models"])))
     notes = [f"{model['name']}: {model['why_waiting']}" for model in status["models"] if model["why_waiting"]]
-    notes += [
-        f"{job['name']} (pid {job['pid']}) waits: {job['waiting_for']}"
-        for job in status["jobs"]
-        if job["waiting_for"]
-    ]
-    faults = [
-        f"{worker['name']}: {fault}"
-        for worker in status["workers"]
-        for fault in filter(None, (worker["fault"], worker["device_fault"]))
-    ]
-    notes += [fault for fault in faults if not any(fault in note for note in notes)]
-    if status["dead_letters"]:
-        notes.append(f"Dead letters: {status['dead_letters']}. See `gpuworkers dead list`.")
+    notes += [*notices(status), *troubles(status)]
     return Group(*views, *(Text(f"\n{note}", "yellow") for note in notes))
 
 
@@ -94,10 +81,12 @@ def _worker_row(worker: dict[str, Any], labels: dict[str, str]) -> Sequence[obje
         cap = None if parked else "not capped"
     batch = f"{worker['recent_batch'] or 0:.1f} of {worker['batch']}"
     where = None if parked else labels.get(worker["gpu"], "CPU")
-    return worker["name"], worker["model"], worker["state"], where, cap, batch, worker["items"]
+    named = (worker[key] for key in ("name", "model", "version", "state"))
+    return *named, where, cap, batch, worker["items"], worker["failures"]
 
 
 def _model_row(model: dict[str, Any]) -> Sequence[object]:
     rate = None if model["rate"] is None else f"{model['rate']:.1f}"
-    wait = None if model["recent_wait"] is None else f"{model['recent_wait']:.3f} s"
-    return model["name"], model["workers"], model["waiting"], model["delayed"], rate, wait
+    wait = None if model["oldest_wait"] is None else f"{model['oldest_wait']:.1f} s"
+    totals = (model[key] for key in ("failures", "refusals", "missed_deadlines"))
+    return model["name"], model["workers"], model["waiting"], model["delayed"], rate, wait, *totals

@@ -1,7 +1,7 @@
 """What a worker measures of itself: its rate for the router, and what `status` and the metrics show."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 WEIGHT = 0.2
@@ -11,11 +11,25 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 BOUNDS: dict[str, Sequence[float]] = {"wait": _SECONDS, "run": _SECONDS, "size": _SIZES}
 """By histogram, the largest value of each bucket. One more bucket takes whatever is above them all."""
+_SUMS = {"wait": "wait_seconds", "run": "run_seconds", "size": "items"}
+
+Histogram = tuple[dict[float, float], float]
+"""The count in each bucket, by its bound and in order; and the sum of all the values."""
 
 
-def bucket_names(histogram: str) -> list[str]:
+def _bucket_names(histogram: str) -> list[str]:
     """They are stored under these names, which still mean the same if a release adds a bound."""
     return [f"{histogram}:{bound}" for bound in (*BOUNDS[histogram], "inf")]
+
+
+def histograms_in(totals: Mapping[str, float]) -> dict[str, Histogram]:
+    """From the sum of some workers' `Figures.totals`."""
+    found = {}
+    for histogram, total in _SUMS.items():
+        names = {*_bucket_names(histogram), *(name for name in totals if name.startswith(f"{histogram}:"))}
+        counts = sorted((float(name.partition(":")[2]), totals.get(name, 0)) for name in names)
+        found[histogram] = (dict(counts), totals.get(total, 0))
+    return found
 
 
 def _empty_buckets() -> dict[str, list[int]]:
@@ -79,5 +93,5 @@ class Figures:
         return {name: getattr(self, name) for name in plain} | {
             name: count
             for histogram, counts in self.buckets.items()
-            for name, count in zip(bucket_names(histogram), counts, strict=True)
+            for name, count in zip(_bucket_names(histogram), counts, strict=True)
         }

@@ -1,26 +1,26 @@
 """Plain `celery -A APP flower`, started before any worker, through its API and in a real browser."""
 
-import os
-import shutil
 import sys
 from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from gpuworkers.broker.drains import Drain, Drains
+from gpuworkers.broker.rollouts import Rollout, RolloutLock
+from gpuworkers.broker.totals import Totals
+from gpuworkers.scheduling.accounting import Card
 from tests.support.cards import GiB, overgrown_job
-from tests.support.site import BIN
-from tests.support.waiting import PATIENCE_SECONDS, free_port, until
+from tests.support.flower import PASSWORD, USER, chromium, logged_in, start_flower
+from tests.support.waiting import PATIENCE_SECONDS, until
 from tests.support.web import Scrape, await_server, client
 
-USER, PASSWORD = "ops", "sesame"
 HTML_MODEL = '<img src=x onerror="window.ran=1">'
 HTML_WORKER = "<script>window.ran=1</script>@lab"
-OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 APP = f"""
-@gpu.model(memory="2GiB", overhead="1GiB", framework="torch")
+@gpu.model(memory="2GiB", overhead="1GiB", framework="torch", version="2026-03")
 def ranker(slot):
     import torch
     return torch.empty(2**30)
@@ -44,12 +44,6 @@ def stray(model): ...
 """
 
 
-def start_flower(site, *flags):
-    port = free_port()
-    flags = ["--address=127.0.0.1", f"--port={port}", f"--basic-auth={USER}:{PASSWORD}", *flags]
-    return site.spawn(BIN / "celery", "-A", site.name, "flower", *flags), port
-
-
 @pytest.fixture(scope="module")
 def pool(shared_site):
     site = shared_site
@@ -70,19 +64,14 @@ def pool(shared_site):
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if chromium is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("chromium is not on PATH")
-    expect.set_options(timeout=PATIENCE_SECONDS * 1000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+    with chromium() as launched:
+        yield launched
 
 
 @pytest.fixture
 def page(browser):
-    with browser.new_context(http_credentials={"username": USER, "password": PASSWORD}) as context:
-        context.set_default_timeout(PATIENCE_SECONDS * 1000)
-        yield context.new_page()
+    with logged_in(browser, USER, PASSWORD) as opened:
+        yield opened
 
 
 def queue_lengths(http):
@@ -154,7 +143,7 @@ def test_flowers_metrics_hold_the_pools_beside_its_own(pool):
 
 
 @pytest.mark.parametrize(
-    "path", ["/gpus", "/gpus/pool", "/broker", "/api/queues/length", "/worker/ranker@lab"]
+    "path", ["/gpus", "/gpus/pool", "/broker", "/api/queues/length", "/worker/ranker@lab", "/task/any"]
 )
 @pytest.mark.parametrize("credentials", [None, (USER, "wrong")])
 def test_pages_are_refused_without_flowers_credentials(pool, path, credentials):
@@ -215,6 +204,55 @@ def test_a_worker_and_a_model_named_like_html_stay_text(pool, page):
     expect(page.locator("#tab-pool")).to_contain_text(HTML_MODEL)
     expect(page.locator("#tab-pool")).to_contain_text(pool.cards.uuids[0])
     assert page.evaluate("window.ran") is None
+
+
+def test_the_gpus_page_shows_versions_refusals_missed_deadlines_a_drained_card_and_a_reload(pool, page):
+    broker = pool.site.runtime.connect()
+    Totals(broker).count("unserved", "refusals", 1234)
+    Totals(broker).count("unserved", "missed_deadlines", 56)
+    card = Card(uuid="GPU-away", index=3, name="Stand-in GPU", total=8 * GiB)
+    Drains(broker).add([Drain(host="shed", card=card, since=0)])
+    rollout = RolloutLock(broker, "unserved")
+    try:
+        page.goto(f"http://127.0.0.1:{pool.port}/gpus")
+        row = page.locator("#gpus-models tr", has_text="unserved")
+        expect(row.locator("[data-label=Refused]")).to_have_text("1,234")
+        expect(row.locator("[data-label='Too late']")).to_have_text("56")
+        expect(page.locator("#gpus-workers tr", has_text="ranker@lab")).to_contain_text("2026-03")
+        expect(page.locator(".gpus-card", has_text="shed").locator(".gpus-state")).to_have_text("drained")
+        assert rollout.acquire()
+        rollout.renew(Rollout(by="shed, pid 7", done=1, total=2), {})
+        assert "from shed, pid 7: 1 of 2 workers done" in pool.http.get("/gpus").text
+    finally:
+        rollout.release()
+        Drains(broker).remove([card.uuid])
+
+
+def test_while_text_is_selected_the_page_keeps_it_and_says_that_it_is_paused(pool, page):
+    page.goto(f"http://127.0.0.1:{pool.port}/gpus")
+    paused, card = page.locator("#gpus-paused"), page.locator(".gpus-card")
+    expect(paused).to_be_hidden()
+    card.locator("header p").select_text()
+    expect(paused).to_be_in_viewport()
+    pool.cards.change(0, utilisation=12)
+    for _ in range(2):  # The second shows that the first has been dealt with.
+        page.wait_for_event("response", lambda response: "12%<small>" in response.text())
+    assert pool.cards.uuids[0] in page.evaluate("getSelection().toString()")
+    assert "12%" not in card.inner_text()
+    page.get_by_role("heading", name="Models").click()
+    expect(paused).to_be_hidden()
+    expect(card).to_contain_text("12%")
+
+
+@pytest.mark.parametrize("width", [360, 1024])
+def test_on_a_narrow_screen_every_figure_and_the_reason_why_work_waits_are_in_sight(pool, page, width):
+    pool.shop.stray.delay()
+    page.set_viewport_size({"width": width, "height": 740})
+    page.goto(f"http://127.0.0.1:{pool.port}/gpus")
+    expect(page.get_by_text("No worker for this model")).to_be_visible()
+    beyond = page.evaluate("""() => [...document.querySelectorAll("#gpus-pool *")]
+        .filter((each) => each.getBoundingClientRect().right > innerWidth).map((each) => each.outerHTML)""")
+    assert beyond == []
 
 
 def test_under_a_url_prefix_the_page_says_when_redis_and_then_flower_are_gone(site, page):

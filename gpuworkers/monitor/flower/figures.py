@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...settings.units import format_size
+from ..notes import notices, out_of_service, service, troubles
 from ..status import Status
 
-__all__ = ["MISSING", "Segment", "duration", "format_size", "hue", "number", "place", "segments"]
+__all__ = ["format_size", "notices", "service", "troubles"]  # The templates find them here too.
 
 HUES = 6
 """How many `hue-N` classes the page's style sheet has."""
@@ -40,6 +41,7 @@ def segments(status: Status, gpu: dict[str, Any]) -> list[Segment]:
     rest = [
         Segment("other programs", "others", gpu["other_bytes"]),
         Segment("free", "free", gpu["free_bytes"]),
+        Segment("out of service", "free", out_of_service(gpu)),
         Segment("headroom", "headroom", gpu["headroom_bytes"]),
     ]
     return [segment for segment in slots + rest if segment.size]

@@ -1,4 +1,4 @@
-"""`celery flower --make-password`. Flower's buttons answer only to someone who has logged in."""
+"""Logging in, without which Flower's buttons do nothing: `--make-password`, and a mend to basic auth."""
 
 import logging
 import os
@@ -6,6 +6,7 @@ import secrets
 from typing import Any
 
 from tornado.options import define
+from tornado.web import OutputTransform
 
 from ...errors import ConfigError
 from ...settings.home import state_folder
@@ -32,3 +33,14 @@ def apply_flag(options: Any) -> None:
         raise ConfigError(f"Cannot use {path}: {error.strerror}. Set FLOWER_BASIC_AUTH instead.") from None
     options.basic_auth = [f"{USER}:{password}"]
     logger.warning("Log in to Flower as %s, with the password in %s", USER, path)
+
+
+class Challenge(OutputTransform):
+    """Flower's API refuses without asking for the password. A browser that logged in at /task/ID or at
+    /worker/NAME sends it to other folders only when asked, so each button there would fail with no message.
+    """
+
+    def transform_first_chunk(self, status_code: int, headers: Any, chunk: bytes, finishing: bool) -> Any:
+        if status_code == 401:
+            headers["WWW-Authenticate"] = 'Basic realm="flower"'
+        return status_code, headers, chunk

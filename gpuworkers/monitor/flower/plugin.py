@@ -8,7 +8,6 @@ from flower.app import rewrite_handler
 
 from ...runtime import runtime_of
 from ...upstream.flower import before_start, load_templates_with
-from ..status import Observer
 from . import password
 from .views import routes
 from .watch import Watch
@@ -25,9 +24,11 @@ def install() -> None:
 
 def _extend(flower: Any) -> None:
     password.apply_flag(flower.options)
+    if flower.options.basic_auth:
+        flower.add_transform(password.Challenge)
     if not hasattr(flower.capp, "_gpuworkers"):  # The process may hold other apps than Flower's.
         return
-    watch = Watch(flower, Observer(runtime_of(flower.capp)))
+    watch = Watch(flower, runtime_of(flower.capp))
     prefix = flower.options.url_prefix
     # Routes that are added later are tried before Flower's own.
     flower.add_handlers(".*", [rewrite_handler(each, prefix) if prefix else each for each in routes(watch)])

@@ -1,23 +1,28 @@
 """Our pages, and those of Flower's that we extend. They all keep Flower's own rules of access."""
 
 import asyncio
+import time
 from collections import UserString
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from flower.api.control import TaskTimout
 from flower.api.tasks import GetQueueLengths
 from flower.views import BaseHandler
 from flower.views.broker import BrokerView
 from flower.views.monitor import Metrics
+from flower.views.tasks import TaskView
 from flower.views.workers import WorkerView
 from prometheus_client import generate_latest
+from tornado.escape import xhtml_escape
 from tornado.routing import URLSpec
 from tornado.web import authenticated
 
 from ...errors import BrokerError
 from ..metrics import PoolCollector
 from . import figures
+from .stored_tasks import stored_task
 from .watch import Watch
 
 
@@ -26,7 +31,9 @@ def routes(watch: Watch) -> list[URLSpec]:
     return [
         URLSpec(r"/gpus", GpusPage, given | {"template": "gpus.html"}, name="gpus"),
         URLSpec(r"/gpus/pool", GpusPage, given | {"template": "gpus-pool.html"}, name="gpus-pool"),
-        URLSpec(r"/worker/(.+)", FreshWorkerPage),
+        URLSpec(r"/worker/(.+)", FreshWorkerPage, given),
+        URLSpec(r"/task/(.+)", TaskPage, given),
+        URLSpec(r"/api/task/timeout/(.+)", TimeLimits),
         URLSpec(r"/broker", BrokerPage, given),
         URLSpec(r"/api/queues/length", QueueLengths, given),
         URLSpec(r"/metrics", PoolMetrics, given),
@@ -50,37 +57,80 @@ class GpusPage(BaseHandler):
 
 
 class FreshWorkerPage(WorkerView):
-    """Flower's own shows the state and the figures from the visit before."""
+    """Flower's own shows the state and the figures from the visit before, even of a worker that has died."""
+
+    def initialize(self, watch: Watch) -> None:
+        self._watch = watch
 
     @authenticated
     async def get(self, name: str) -> None:
+        asked = time.time()
         await self.application.update_workers(name)
-        await super().get(name)
+        known = self.application.workers.get(name, {})
+        if "gpuworkers" not in known.get("stats", {}) or known["timestamp"] >= asked:
+            await super().get(name)
+            return
+        gone = False
+        with suppress(BrokerError):
+            gone = all(worker["name"] != name for worker in (await self._watch.read())["workers"])
+        self.render("worker-gone.html", name=name, gone=gone)
 
     def render(self, template: str, **values: Any) -> None:
         if (worker := values.get("worker")) and "gpuworkers" in (stats := worker["stats"]):
             # The page capitalises each `str` and drops its hyphens, which would garble these.
             pool = stats["pool"]
-            exact = {key: UserString(pool[key]) for key in ("model", "gpu", "card") if pool.get(key)}
+            names = ("implementation", "model", "version", "gpu", "card")
+            exact = {key: UserString(pool[key]) for key in names if pool.get(key)}
             values["worker"] = worker | {"stats": stats | {"pool": pool | exact}}
         super().render(template, **values)
 
 
-class _WithGpuQueues(BaseHandler):
-    """Flower lists only the queues that it has seen a worker consume, and a backlog may have no worker."""
+class TaskPage(TaskView):
+    """Flower knows a task only from events. A countdown has sent none, and a dead letter outlives Flower."""
 
     def initialize(self, watch: Watch) -> None:
         self._watch = watch
-        self._gpu_queues: Sequence[dict[str, Any]] = ()
 
     @authenticated
-    async def get(self) -> None:
-        with suppress(BrokerError):
-            self._gpu_queues = (await self._watch.read())["queues"]
-        await super().get()
+    async def get(self, task_id: str) -> None:
+        task = None
+        if task_id not in self.application.events.state.tasks:
+            with suppress(BrokerError):
+                task = await asyncio.to_thread(stored_task, self._watch.runtime, task_id)
+        if task is None:
+            super().get(task_id)
+        else:
+            self.render(
+                "task.html", task=self.format_task(task), read_only=self.application.options.read_only
+            )
 
-    def get_active_queue_names(self) -> list[str]:
-        return sorted({*super().get_active_queue_names(), *(queue["name"] for queue in self._gpu_queues)})
+
+class TimeLimits(TaskTimout):
+    """Flower's script takes this one refusal for HTML, and shows nothing if it is plain text."""
+
+    def write(self, chunk: Any) -> None:
+        is_for_script = isinstance(chunk, str) and "X-Requested-With" in self.request.headers
+        super().write(f"<p>{xhtml_escape(chunk)}</p>" if is_for_script else chunk)
+
+
+class _WithGpuQueues(BaseHandler):
+    """Flower measures only the queues that it has seen a worker consume, and only on the app's broker."""
+
+    def initialize(self, watch: Watch) -> None:
+        self._watch = watch
+
+    def get_broker(self) -> "_WithGpuQueues":
+        """Flower asks it for nothing but `queues`."""
+        return self
+
+    async def queues(self, names: Sequence[str]) -> list[dict[str, Any]]:
+        ours = {}
+        with suppress(BrokerError):
+            ours = {queue["name"]: queue["waiting"] for queue in (await self._watch.read())["queues"]}
+        others = [name for name in names if name not in ours and name.partition("@")[0] not in ours]
+        found = await super().get_broker().queues(others) if others else []
+        found += [{"name": name, "messages": count, "messages_ready": count} for name, count in ours.items()]
+        return sorted(found, key=lambda queue: queue["name"])
 
 
 class BrokerPage(_WithGpuQueues, BrokerView):
@@ -93,7 +143,7 @@ class QueueLengths(_WithGpuQueues, GetQueueLengths):
 
 class PoolMetrics(Metrics):
     def initialize(self, watch: Watch) -> None:
-        self._collector = PoolCollector(watch.observer.read)
+        self._collector = PoolCollector(watch.observer)
 
     async def get(self) -> None:
         await super().get()

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...errors import BrokerError
+from ...runtime import Runtime
 from ..status import Observer, Status
 
 logger = logging.getLogger(__name__)
@@ -14,9 +15,10 @@ FOLLOW_SECONDS = 2.0
 
 
 class Watch:
-    def __init__(self, flower: Any, observer: Observer) -> None:
+    def __init__(self, flower: Any, runtime: Runtime) -> None:
         self._flower = flower
-        self.observer = observer
+        self.runtime = runtime
+        self.observer = Observer(runtime)
 
     async def read(self) -> Status:
         return await asyncio.to_thread(self.observer.read)
@@ -26,17 +28,30 @@ class Watch:
         while True:
             try:
                 with suppress(BrokerError):  # Flower reports a lost broker already.
-                    for worker in (await self.read())["workers"]:
+                    workers = (await self.read())["workers"]
+                    for worker in workers:
                         if not self._is_known(worker):
                             self._flower.update_workers(worker["name"])
+                    self._clear_the_gone({worker["name"] for worker in workers})
             except Exception:
                 logger.exception("Reading the GPU pool failed.")
             await asyncio.sleep(FOLLOW_SECONDS)
 
+    def _clear_the_gone(self, alive: set[str]) -> None:
+        """Flower would go on counting the tasks that a killed worker held, which others have run since."""
+        heard = self._flower.events.state.workers
+        for name, known in self._flower.workers.items():
+            if name not in alive and "gpuworkers" in known.get("stats", {}):
+                known.update(active=[], reserved=[], scheduled=[])
+                if name in heard:
+                    heard[name].active = 0
+
     def _is_known(self, worker: dict[str, Any]) -> bool:
         stats = self._flower.workers.get(worker["name"], {}).get("stats", {})
         facts = stats.get("gpuworkers")
-        if facts is None or (stats["pid"], facts["gpu"]) != (worker["pid"], worker["gpu"]):
+        if facts is None or stats["pid"] != worker["pid"]:
+            return False
+        if any(facts.get(key) != worker[key] for key in ("gpu", "version")):
             return False
         # These two alternate too fast to follow, and the worker's page asks afresh anyway.
         states = {facts["state"], worker["state"]}
