@@ -166,5 +166,8 @@ class SentEvents:
         self._app = app
 
     def publish(self, kind: str, fields: dict[str, Any], _producer: object, **options: Any) -> None:
-        with self._app.producer_or_acquire() as producer:
-            event_dispatcher(self._app).publish(kind, fields, producer, **options)
+        """The task has been sent by now, so an event that the broker does not take is let go."""
+        with suppress(OperationalError), self._app.producer_or_acquire() as producer:
+            connection = producer.connection
+            with suppress(*connection.connection_errors, *connection.channel_errors):
+                event_dispatcher(self._app).publish(kind, fields, producer, **options)
