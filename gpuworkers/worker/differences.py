@@ -68,8 +68,7 @@ DIFFERENCES = (
         options=["Request"],
     ),
     Difference(
-        "A GPU worker takes from queues, and binds none to an exchange. Use `queue=`, and give its workers "
-        "`-Q`.",
+        "It is passed over, and the call goes to its model's queue. Use `queue=`, and `-Q` on the workers.",
         options=["exchange", "routing_key"],
     ),
     Difference(
