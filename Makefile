@@ -10,7 +10,9 @@ unexport PYTHONDONTWRITEBYTECODE
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 CUDA := $(if $(HAS_GPU),-cuda)
 
-.PHONY: demo test test-slow test-all lint bench programs
+CELERY_TESTS := tests/unit/test_upstream.py $(addprefix tests/acceptance/,test_calls.py test_stored_results.py)
+
+.PHONY: demo test test-slow test-all test-celery lint bench programs
 
 demo: .venv/demo.done .venv/redis.done
 	$(BIN)/gpuworkers demo
@@ -19,6 +21,11 @@ test: SELECTION := -m 'not slow'
 test-slow: SELECTION := -m slow
 test test-slow test-all: .venv/dev.done programs
 	$(BIN)/pytest -n 5 --dist loadgroup --no-loadscope-reorder $(SELECTION) $(ARGS)
+
+# The oldest Celery, kombu and redis-py that are allowed, in an environment with no framework.
+# `make test` has the newest.
+test-celery: .venv/oldest.done .venv/redis.done
+	.venv/oldest/bin/pytest -n 3 --dist loadgroup $(CELERY_TESTS) $(ARGS)
 
 # mypy and import-linter read folders, so they get the tree as it is installed, with tasks/ inside.
 lint: .venv/dev.done
@@ -49,13 +56,20 @@ $(BIN)/uv:
 	$(INSTALL) -e '.[dev$(CUDA)]'
 	touch $@
 
+.venv/oldest.done: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/oldest
+	$(BIN)/uv pip install --quiet --python .venv/oldest/bin/python -e . celery==5.6.3 kombu==5.6.2 redis==6.4.0 \
+		django-celery-results hypothesis numpy pytest pytest-timeout pytest-xdist
+	touch $@
+
 .venv/redis.done: | $(BIN)/uv
 	.ci/provide redis-server valkey-server
 	touch $@
 
 # After Redis, since apt-get runs only one at a time.
-.venv/test-tools.done: | .venv/redis.done
+.venv/test-tools.done: Makefile | .venv/redis.done
 	.ci/provide gcc
+	.ci/provide rabbitmq-server
 	.ci/provide mediamtx || test -z "$$CI"
 	.ci/provide chromium chromium-browser google-chrome || test -z "$$CI"
 	touch $@

@@ -61,3 +61,30 @@ print(shop.mean.delay(bytes([2, 4]) * 50_000).get(30))
     done = site.run(python, "-c", script)
     assert done.stdout.strip() == "3.0", done.stderr
     assert site.run(python.with_name("gpuworkers"), "--help").returncode == 0
+
+
+@pytest.mark.slow
+def test_it_installs_from_a_git_url_beside_celery_5_6_and_runs_a_group(site):
+    """What is installed is the last commit, and not the working tree."""
+    python = site.folder / "old" / "bin" / "python"
+    subprocess.run([BIN / "uv", "venv", "--quiet", "--python", sys.executable, python.parents[1]], check=True)
+    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
+    packages = ["celery[redis]==5.6.3", f"gpuworkers @ git+{ROOT.as_uri()}@{commit}"]
+    subprocess.run([BIN / "uv", "pip", "install", "--quiet", "--python", python, *packages], check=True)
+    site.redis()
+    site.write_app("""
+        @gpu.model(memory="1GiB", framework="other")
+        def net(slot):
+            return 2
+
+        @gpu.task(model=net, batch=4)
+        def double(model, numbers):
+            return [model * number for number in numbers]
+    """)
+    site.spawn(python.with_name("celery"), "-A", site.name, "worker", "--model", "net")
+    script = f"""
+import celery, {site.name} as shop
+print(celery.__version__, celery.group(shop.double.s(n) for n in range(4))().get(120))
+"""
+    done = site.run(python, "-c", script)
+    assert done.stdout == "5.6.3 [0, 2, 4, 6]\n", done.stderr
