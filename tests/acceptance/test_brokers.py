@@ -129,8 +129,9 @@ def test_a_worker_waits_for_a_redis_that_is_still_loading(site):
     [
         ("amqp://guest:hunter2@127.0.0.1:{port}//", 2, "The broker is amqp"),
         ("redis://:hunter2@127.0.0.1:{port}/0", 1, "Check that it is running"),
+        ("redis://:hunter2/x#y@127.0.0.1:{port}/0", 2, "write / as %2F"),
     ],
-    ids=["another broker", "nothing listening"],
+    ids=["another broker", "nothing listening", "an unescaped password"],
 )
 def test_a_broker_that_cannot_be_used_is_refused_without_its_password(site, url, status, words):
     site.env["SHOP_BROKER"] = url.format(port=free_port())
@@ -141,6 +142,19 @@ def test_a_broker_that_cannot_be_used_is_refused_without_its_password(site, url,
         assert words in output
         assert "hunter2" not in output
         assert "Traceback" not in output
+
+
+def test_the_gpu_queues_may_be_in_another_redis_than_the_apps_own(site):
+    queues, own = site.redis(), site.redis()
+    site.env["GPUWORKERS_BROKER_URL"] = queues.url
+    site.env["SHOP_CONF"] = json.dumps({"broker_transport_options": {"global_keyprefix": "shop:"}})
+    shop = site.app(APP)
+    result = shop.echo.delay(1)
+    assert (queues.keys("*gpu.net"), own.keys("*gpu*")) == (["shop:gpu.net"], [])
+    site.worker("net", "-n", "net@lab")
+    assert result.get(60) == 1
+    assert shop.app.control.ping(["net@lab"], timeout=60)
+    assert queues.keys("*pidbox*") == []
 
 
 def test_a_password_appears_in_no_log_and_no_status(site):

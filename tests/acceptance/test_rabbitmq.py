@@ -24,7 +24,7 @@ from kombu import Queue
 app.conf.update(task_acks_late=True, task_send_sent_event=True)
 if "cpu@lab" in sys.argv or "pytest" in sys.modules:
     app.conf.broker_transport_options = {"confirm_publish": True}  # A GPU worker must not need this.
-ONE_AT_MOST = {"x-max-length": 1, "x-overflow": "reject-publish"}
+ONE_AT_MOST = {"x-max-length": 1, "x-overflow": "reject-publish", "x-max-priority": 3}
 app.conf.task_queues = [Queue("celery"), Queue("narrow", routing_key="narrow", queue_arguments=ONE_AT_MOST)]
 
 @gpu.model(memory="1GiB", framework="other")
@@ -217,6 +217,7 @@ def test_chains_and_a_chord_outlast_a_crash_of_each_broker_and_of_the_gpu_worker
     assert "the app's broker" in pool.cli("probe", "ready").stdout
     assert doctor.returncode == 1
     assert "app's broker: Cannot use amqp://shop:**@" in doctor.stdout
+    sent_meanwhile = shop.double.delay(21)
     rabbit.start()
 
     await_batches(10)
@@ -227,14 +228,16 @@ def test_chains_and_a_chord_outlast_a_crash_of_each_broker_and_of_the_gpu_worker
     pool.gpu_worker = pool.worker("net", "-n", "gpu@lab", "-E")
 
     assert [value_of(result) for result in chains] == [2 * (n + 1) + 1 for n in numbers]
+    assert value_of(sent_meanwhile) == 42
     assert value_of(summed) == 2 * sum(numbers)
     with shop.app.connection() as fresh:  # Celery's pooled ones still lead to the broker that was killed.
         assert shop.app.control.ping(["gpu@lab"], timeout=PATIENCE_SECONDS, connection=fresh)
 
 
-def test_doctor_names_both_brokers(pool):
+def test_doctor_names_both_brokers_and_warns_that_priorities_differ(pool):
     checks = {each["check"]: each for each in json.loads(pool.cli("doctor", "--json").stdout)["checks"]}
     assert (checks["broker"]["result"], checks["app's broker"]["result"]) == ("ok", "ok")
+    assert checks["priorities"]["result"] == "warning"
     assert "redis://" in checks["broker"]["message"]
     assert "amqp://shop:**@" in checks["app's broker"]["message"]
 
