@@ -77,6 +77,8 @@ class WorkerState:
         self._release_at = math.inf
         """When an exchange is due for what is releasing, if no fetch has taken it along by then."""
         self._more_queued = True
+        self._names_fetched: set[str] = set()
+        """The tasks of the last fetch that brought any."""
         self._lapse: events.LeaseLapsed | None = None
         self._broker_error: str | None = None
         self._handlers = handlers_of(self, self._model, self._replacement)
@@ -226,8 +228,11 @@ class WorkerState:
         if process is None or wanted <= 0:
             return 0, 0.0
         if process.staged is not None:
+            # Behind a batch that has turned out slow, each would be fetched and handed back without end.
+            if process.running and self._now - process.running.since >= batching.HOLD_SECONDS:
+                return 0, 0.0
             return (wanted if 2 * items <= size and self._may_prefetch(process.staged) else 0), 0.0
-        if not self._may_stage(process) or (waiting and self._largest_batch() == 1):
+        if not self._may_stage(process) or (waiting and self._expected_batch() == 1):
             return 0, 0.0
         if (running := process.running) is not None:
             has_looked, running.reached_ahead = running.reached_ahead, True
@@ -255,6 +260,7 @@ class WorkerState:
             self._move(self._held[ending.task.tag], DEAD)
         if exchange.wanted:
             self._fetched_at, self._more_queued = self._now, event.more_queued
+        self._names_fetched = {task.name for task in event.tasks} or self._names_fetched
         for task in event.tasks:
             held = self._held[task.tag] = self._in[FETCHED][task.tag] = Held(
                 task, FETCHED, self._now, self._now
@@ -269,23 +275,17 @@ class WorkerState:
                 self._end([Ending(task, Reason.EXPIRED)])
             elif task.deadline < math.inf and self._is_too_late(task):
                 self._end([Ending(task, Reason.LATE)])
-                if self._model.process and self._model.process.running:
-                    self._model.process.running.reached_ahead = (
-                        False  # Others take its place in the next batch.
-                    )
+                if (process := self._model.process) and process.running:
+                    process.running.reached_ahead = False  # Others take its place in the next batch.
             elif task.available - self._now >= 0.001:  # It waits in Redis, where it holds up nothing.
                 self._return([held], ReturnCause.NOT_DUE, delay=task.available - self._now)
 
     def _is_too_late(self, task: Task) -> bool:
         """With a backlog, a call that would probably miss its deadline gives way to one that will not."""
-        start = max(self._now, task.available)
-        if not self._more_queued or self._model.process is None:
+        start, process = max(self._now, task.available), self._model.process
+        if not self._more_queued or process is None:
             return start >= task.deadline
-        expected, running, staged = (
-            self._seconds_by_task,
-            self._model.process.running,
-            self._model.process.staged,
-        )
+        expected, running, staged = self._seconds_by_task, process.running, process.staged
         seconds = expected.get(task.name, 0.0) + (expected.get(staged.head.name, 0.0) if staged else 0.0)
         if running:
             seconds += max(0.0, running.since + expected.get(running.head.name, 0.0) - self._now)
@@ -326,8 +326,15 @@ class WorkerState:
     def _capacity(self) -> int:
         return capacity(1 if self._solo else self._model.current.largest_batch)
 
+    def _expected_batch(self) -> int:
+        """The largest batch of the tasks last fetched. More slow unbatched calls would be handed back."""
+        sizes = process.batch_sizes if (process := self._model.process) else {}
+        names = self._names_fetched & sizes.keys()
+        return max(sizes[name] for name in names) if names else self._largest_batch()
+
     def _fetch_size(self) -> int:
-        return 1 if self._solo else batching.fetch_size(self._largest_batch(), self._figures.recent_latency)
+        size = 1 if self._solo else batching.fetch_size(self._expected_batch(), self._figures.recent_latency)
+        return size if (largest := self._largest_batch()) == 1 else min(size, largest)
 
     def _items_fetched(self) -> int:
         return sum(held.task.items if held.task.is_live else 1 for held in self._in[FETCHED].values())

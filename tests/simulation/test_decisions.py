@@ -143,6 +143,19 @@ def test_an_idle_model_parks_and_work_wakes_it():
     assert (snapshot(world).figures.loads, snapshot(world).figures.restarts) == (2, 0)
 
 
+def test_slow_unbatched_calls_are_not_fetched_by_the_batch_only_to_be_handed_back():
+    world = World(batch=32)
+    world.seconds_a_batch = 0.1
+    calls = send(world, *["single"] * 100)
+
+    world.run_until(world.has_ended)
+
+    assert sum(snapshot(world).figures.returns.values()) < 32
+    later = send(world, *["plain"] * 32)
+    world.run_until(world.has_ended)
+    assert snapshot(world).figures.batches == len(calls) + len(later) // 32
+
+
 @pytest.mark.parametrize("table", [TASK_TRANSITIONS, MODEL_TRANSITIONS], ids=["task", "model"])
 def test_the_manual_draws_each_table_as_it_is(table):
     manual = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()

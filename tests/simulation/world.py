@@ -72,6 +72,7 @@ class Process:
     outgrown_by: str | None = None
     needs_measuring: bool = False
     loaded: bool = False
+    started: float = 0.0
     staged: commands.Submit | None = None
     running: commands.Submit | None = None
     storing: deque = field(default_factory=deque)
@@ -86,7 +87,7 @@ class Process:
 class World:
     def __init__(self, batch=4, state_class=WorkerState, **settings):
         self.now = 0.0
-        self.batch = batch
+        self.batch, self.seconds_a_batch = batch, 0.0
         self.messages = {}
         self.queue, self.delayed, self.side, self.in_flight = deque(), [], {}, {}
         self.acknowledged, self.dead, self.results, self.runs = set(), set(), {}, Counter()
@@ -507,7 +508,7 @@ class World:
                 is_news, process.outgrown_by = process.outgrown_by is None, "task"
                 process.needs_measuring |= is_news
                 return is_news
-            elif kinds & {"hangs", "deaf"}:
+            elif kinds & {"hangs", "deaf"} or self.now < process.started + self.seconds_a_batch:
                 return False
             elif "breaks" in kinds and len(batch.tasks) > 1:
                 say(protocol.Broken("an assert"))
@@ -515,10 +516,10 @@ class World:
             else:
                 process.running = None
                 process.storing.append(batch)
-                say(protocol.Ran(batch.batch, 0.001))
+                say(protocol.Ran(batch.batch, self.seconds_a_batch or 0.001))
         elif (batch := process.staged) is not None:
             assert process.outgrown_by != "hook", "a task is given to a model that never fitted its slot"
-            process.running, process.staged = batch, None
+            process.running, process.staged, process.started = batch, None, self.now
             self._on_start(batch.tasks)
             say(protocol.Started(batch.batch))
         elif process.stopping and not process.storing:
