@@ -221,7 +221,8 @@ def _parse(text: bytes) -> Reply | None:
 
 
 def _reply(fields: list[Any]) -> Reply:
-    return Reply(*msgspec.convert(fields[1:6], _ReplyFields), pickled=fields[6:7] == [True])
+    first, values, errors, seconds, payload = msgspec.convert(fields[1:6], _ReplyFields)
+    return Reply(first, values, errors, seconds, payload, pickled=fields[6:7] == [True])
 
 
 def _decode_each(reply: Reply) -> Reply:

@@ -221,7 +221,7 @@ class InFlight:
             self._to_resend.add(chunk)
             return []
         answers = chunk.answer(reply.first, outcomes)
-        if chunk.done and self._chunks.pop(chunk.first, None):
+        if chunk.done and self._chunks.pop(chunk.first, None) is not None:
             self._spent += _payloads_of([chunk])
         return answers
 

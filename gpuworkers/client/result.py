@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from celery import exceptions
 from celery.backends.redis import RedisBackend
+from celery.backends.rpc import RPCBackend
 from celery.result import AsyncResult, EagerResult, assert_will_not_block
 
 from ..broker.outage import OUTAGES, RETRY_SECONDS
@@ -88,7 +89,9 @@ class GpuResult(_Streaming, AsyncResult, Generic[R]):
                 assert_will_not_block()
             self._listen(limit)
         try:
-            left = timeout if timeout == 0 and self._deadline is None else limit.left()
+            left = timeout if self._deadline is None and timeout == 0 else limit.left()
+            if self._deadline is not None and limit.is_over and isinstance(self.backend, RPCBackend):
+                left = limit.left_for_a_look()  # It finds a result only by waiting for it.
             value: R = super().get(left, *more, **options)
         except exceptions.TimeoutError:
             if is_waiting(self) and limit.is_over:

@@ -4,7 +4,7 @@ import inspect
 import numbers
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
@@ -34,9 +34,9 @@ _POSITIONAL_OPTIONS = tuple(inspect.signature(Celery.send_task).parameters)[4:-1
 sending_to_gpu: ContextVar[bool] = ContextVar("sending_to_gpu", default=False)
 
 
-class _Workflow(threading.local):
-    root: object = None
-    """The root id of the last task that this thread sent."""
+class _LastSent(threading.local):
+    group: object = None
+    """The outermost group of the last task that this thread sent."""
 
 
 class Sender:
@@ -49,7 +49,7 @@ class Sender:
         self._runtime = runtime
         self._own_send_task: Callable[..., Any] | None = vars(runtime.app).get("send_task")
         self._events = SentEvents(runtime.app)
-        self._workflow = _Workflow()
+        self._last_sent = _LastSent()
 
     def __call__(self, name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
         if more:
@@ -58,7 +58,7 @@ class Sender:
             result = self._send_gpu_task(spec, args, kwargs, options)
         else:
             result = self._send_ordinary(name, args, kwargs, options)
-        self._workflow.root = options.get("root_id")
+        self._last_sent.group = _outermost_group(options)
         return result
 
     def _send_task(self, *args: Any, **options: Any) -> Any:
@@ -112,10 +112,10 @@ class Sender:
 
         Those are never refused, so a canvas is accepted or refused whole, with its first task.
         """
-        runtime, root = self._runtime, options.get("root_id")
+        runtime = self._runtime
         if runtime.in_worker or options.get("parent_id") or options.get("retries"):
             return True
-        if root and root == self._workflow.root:
+        if self._last_sent.group and self._last_sent.group == _outermost_group(options):
             return True
         # A chord's body and a replacement have their ids already. A task's own new call has none.
         return bool(options.get("task_id") and runtime.app.current_worker_task)
@@ -187,6 +187,13 @@ class Sender:
             with suppress(*REDIS_ERRORS):
                 payloads.keep([reference], GRACE_SECONDS)
             raise
+
+
+def _outermost_group(options: Mapping[str, Any]) -> object:
+    """A chain in a group has the group's id on its last step, and a chord in a group on its body."""
+    later = options["chain"][0] if options.get("chain") else options.get("chord")
+    outer = isinstance(later, dict) and _outermost_group(later.get("options") or {})
+    return outer or options.get("group_id")
 
 
 def _own_headers(options: dict[str, Any]) -> dict[str, Any]:

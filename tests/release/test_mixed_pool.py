@@ -2,6 +2,7 @@
 
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -76,6 +77,19 @@ def test_a_sender_gets_right_answers_from_both_workers(site, installed, workers,
     site.release(name)
 
     assert outcome(process) == [*map(site.module.describe, site.module.VALUES.values())] * 4
+
+
+def test_live_calls_get_right_answers_from_both_workers(site, installed, workers):
+    values = [*site.module.VALUES.values()] * 4
+    hurried = site.module.meet.using(deadline=600)
+    with ThreadPoolExecutor(len(values)) as threads:
+        answers = threads.map(lambda value: hurried.infer(value, name="live"), values)
+        try:
+            until(lambda: set(packages(site, "live")) == {each.package for each in installed.values()})
+        finally:
+            site.release("live")
+
+    assert [*map(site.module.describe, answers)] == [*map(site.module.describe, values)]
 
 
 def test_a_chord_whose_header_ran_under_both_versions_finishes(site, installed, workers):
