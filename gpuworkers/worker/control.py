@@ -208,8 +208,6 @@ def _resizing(engine: Engine) -> Commands:
     def pool_restart(panel: Any, **_: Any) -> Any:
         if engine.options.solo:
             return nok("Under --pool=solo the model is in the worker's own process. Restart the worker.")
-        if (state := engine.snapshot().state) not in ("ready", "busy"):
-            return nok(f"This worker is {state}, so it has no model to replace. See `gpuworkers status`.")
         engine.post(Restart())
         return ok("reload started")
 

@@ -282,6 +282,19 @@ def test_queue_lengths_work_on_the_private_brokers_socket(site):
         assert queue_lengths(http)["gpu.unserved"] == 2
 
 
+def test_the_gpu_queues_are_measured_in_their_own_redis_and_the_others_in_the_apps_broker(site):
+    apps = site.redis()
+    site.env["GPUWORKERS_BROKER_URL"] = apps.url.replace("/0", "/1")
+    shop = site.app(APP)
+    flower, port = start_flower(site)
+    shop.stray.delay()
+    shop.app.send_task("ordinary")
+    with client(port, auth=(USER, PASSWORD)) as http:
+        await_server(flower, http, "/healthcheck")
+        assert not apps.keys("gpu.*")
+        assert {name: n for name, n in queue_lengths(http).items() if n} == {"gpu.unserved": 1, "celery": 1}
+
+
 def test_importing_an_app_loads_nothing_of_flower(site):
     site.write_app(APP)
     done = site.run(sys.executable, "-c", f"import sys, {site.name}; print(*sys.modules)")
