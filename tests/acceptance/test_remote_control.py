@@ -50,7 +50,8 @@ def crash(model):
     os._exit(7)
 
 @gpu.task(model=other, name="stray")
-def stray(model): ...
+def stray(model):
+    wait_for("stray")
 
 @app.task(name="email")
 def email(): ...
@@ -207,6 +208,8 @@ def test_a_worker_whose_own_queue_is_cancelled_takes_nothing_and_status_says_so(
     finally:
         assert "ok" in ask(pool, "add_consumer", queue="gpu.ranker")
     assert left.get(PATIENCE_SECONDS) == 3
+    own = until(lambda: pool.site.status()["workers"][0]["queue"])
+    assert {queue["name"] for queue in ask(pool, "active_queues")} == {own, "gpu.ranker", "extra"}
 
 
 @pytest.mark.parametrize(
@@ -333,10 +336,17 @@ def test_a_killed_workers_page_says_that_it_is_gone_and_a_countdown_shows_on_one
     until(lambda: counts(pool.http, second)["active"] == 0, every=0.2)
 
 
-def test_a_solo_worker_says_what_it_cannot_do_and_shuts_down_when_told(pool, page):
+def test_a_solo_worker_says_what_it_cannot_do_is_not_taken_for_gone_in_a_call_and_shuts_down_when_told(
+    pool, page
+):
     worker = pool.site.worker("other", "-n", "solo@lab", "--pool=solo")
     assert "Restart the worker" in ask(pool, "pool_restart", "solo@lab")["error"]
     assert "Set a soft limit" in ask(pool, "time_limit", "solo@lab", task_name="stray", hard=1)["error"]
+    until(lambda: pool.http.get("/worker/solo@lab").is_success)
+    result = pool.shop.stray.delay()
+    until(lambda: "does not answer" in pool.http.get("/worker/solo@lab").text)
+    pool.site.release("stray")
+    result.get(PATIENCE_SECONDS)
     page.goto("/worker/solo@lab")
     page.get_by_role("button", name="Actions").click()
     assert press(page, page.get_by_role("button", name="Shut Down")) == "Shutting down!"

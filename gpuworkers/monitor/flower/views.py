@@ -64,16 +64,19 @@ class FreshWorkerPage(WorkerView):
 
     @authenticated
     async def get(self, name: str) -> None:
-        asked = time.time()
-        await self.application.update_workers(name)
         known = self.application.workers.get(name, {})
-        if "gpuworkers" not in known.get("stats", {}) or known["timestamp"] >= asked:
-            await super().get(name)
-            return
-        gone = False
+        is_ours = "gpuworkers" in known.get("stats", {})
         with suppress(BrokerError):
-            gone = all(worker["name"] != name for worker in (await self._watch.read())["workers"])
-        self.render("worker-gone.html", name=name, gone=gone)
+            if is_ours and all(worker["name"] != name for worker in (await self._watch.read())["workers"]):
+                self.render("worker-gone.html", name=name, gone=True)
+                return
+        # This may join an inspection that is under way, whose answers have come already.
+        fresh_since = time.time() - self.application.inspector.timeout
+        await self.application.update_workers(name)
+        if is_ours and known["timestamp"] < fresh_since:
+            self.render("worker-gone.html", name=name, gone=False)
+        else:
+            await super().get(name)
 
     def render(self, template: str, **values: Any) -> None:
         if (worker := values.get("worker")) and "gpuworkers" in (stats := worker["stats"]):
