@@ -81,7 +81,7 @@ class Inbox:
     def queues(self) -> list[str]:
         """All that it takes from, as Celery's monitors should list them."""
         served = self._served
-        return [*filter(None, [served.card_queue]), *served.queues, *map(fair_queue, served.queues)]
+        return [*filter(None, [served.card_queue]), *served.queues]
 
     @property
     def pooled_queues(self) -> tuple[str, ...]:

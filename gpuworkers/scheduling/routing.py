@@ -16,7 +16,7 @@ class Capacity:
     rate: float | None
     running: int
     waiting: int
-    """Calls in its card's queue, which its neighbours on the card share."""
+    """In its card's queue, which its neighbours on the card share."""
 
 
 @dataclass
@@ -45,17 +45,17 @@ class Routes:
             lane.measured &= bool(worker.rate)
         self._lanes = list(lanes.values())
 
-    def choose(self, now: float, items: int = 1) -> str | None:
+    def choose(self, now: float) -> str | None:
         """The card queue with the least expected wait and room to spare, or None for the shared queue."""
         if self._overflowed:
             return None
         elapsed, self._time = now - self._time, now
         for lane in self._lanes:
             lane.pending = max(0.0, lane.pending - elapsed * lane.rate)
-        spare = [lane for lane in self._lanes if lane.pending + items <= lane.room]
+        spare = [lane for lane in self._lanes if lane.pending + 1 <= lane.room]
         if not spare:
             self._overflowed = True  # Later calls must not overtake this one.
             return None
-        lane = min(spare, key=lambda lane: ((lane.pending + items) / lane.rate, lane.measured))
-        lane.pending += items
+        lane = min(spare, key=lambda lane: ((lane.pending + 1) / lane.rate, lane.measured))
+        lane.pending += 1
         return lane.queue

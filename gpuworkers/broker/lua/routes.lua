@@ -1,5 +1,5 @@
 -- What a router needs of one model. A sample of its workers keeps the cost the same for any number.
--- Returns {workers of any state, messages in the shared queue, note, {capacity, calls in its queue, ...}}.
+-- Returns {workers of any state, messages in the shared queue, note, {capacity, queue length, ...}}.
 local model, shared_list, sample = ARGV[1], ARGV[2], ARGV[3]
 local now = now_ms()
 
@@ -16,7 +16,7 @@ local routes, workers = redis.call('HRANDFIELD', key('routes', model), sample, '
 for i = 1, #routes, 2 do
   if alive(routes[i]) then
     workers[#workers + 1] = routes[i + 1]
-    workers[#workers + 1] = count_list(PREFIX .. cjson.decode(routes[i + 1])[1])
+    workers[#workers + 1] = redis.call('LLEN', PREFIX .. cjson.decode(routes[i + 1])[1])
   end
 end
 
