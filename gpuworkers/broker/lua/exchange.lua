@@ -121,14 +121,14 @@ local function fetch()
   end
   if not any_exists(lists) then return end
   -- Most fetches meet neither a countdown nor a tenant, and one command tells.
-  local may_have_tenants = any_exists(rarities)
-  if may_have_tenants then release_due() end
+  local has_rarities = any_exists(rarities)
+  if has_rarities then release_due() end
   for _, side in ipairs(side_sources) do
-    if wanted > 0 then take(side[1], side[2], side[3], may_have_tenants) end
+    if wanted > 0 then take(side[1], side[2], side[3], has_rarities) end
     while #from_side < #fetched / 2 do from_side[#from_side + 1] = side[4] end
   end
   for _, source in ipairs(sources) do
-    if wanted > 0 then take(source[1], source[2], wanted, may_have_tenants) end
+    if wanted > 0 then take(source[1], source[2], wanted, has_rarities) end
   end
 end
 
