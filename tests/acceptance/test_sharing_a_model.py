@@ -91,9 +91,7 @@ def test_behind_600_calls_of_one_tenant_anothers_call_waits_for_at_most_40_items
     assert tenants_run(pool, large, small).index(small) <= MOST_ITEMS_AHEAD
     if way == "delay":  # In the other ways, the large tenant's messages are full batches.
         assert any({large, small} <= set(note["tenants"]) for note in pool.notes("batch"))
-    assert not [
-        name for name in pool.server.keys() if ":tenant:" in name or ":turns:" in name or "@fair" in name
-    ]
+    assert not any(map(pool.server.keys, ("*:tenant:*", "*:turns:*", "*@fair")))
 
 
 def test_a_call_that_is_handed_back_is_announced_once(pool):
