@@ -21,7 +21,7 @@ _signal_logger = logging.getLogger("celery.utils.dispatch.signal")
 
 
 def start_up(app: Any, boot: Boot) -> None:
-    flags, hostname = boot.origin.flags, boot.hostname
+    flags, hostname = dict(boot.origin.flags), boot.hostname
     multiprocessing.current_process().name = "Model"
     if preloaded := {each.name: flags.get(each.name) for each in app.user_options["preload"]}:
         _send_again(signals.user_preload_options, worker_command.callback, app=app, options=preloaded)

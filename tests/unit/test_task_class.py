@@ -68,3 +68,18 @@ def test_a_base_of_its_own_replaces_the_apps_class(base):
 def test_the_apps_class_may_be_named_as_the_base():
     app = make_app(task_cls=Tagged)
     assert called(*declare(app, base=app.Task)) == ["tagged", 6]
+
+
+def test_inline_runs_a_map_and_an_errback_as_a_worker_would():
+    gpu, scale = declare(make_app())
+    heard = []
+
+    @gpu.task(model="net")
+    def on_error(model, request, exc, traceback):
+        heard.append((request.id, type(exc), model))
+
+    with inline(gpu):
+        assert scale.map([1, 2]).delay().get() == [3, 6]
+        assert scale.chunks([(1,), (2,), (3,)], 2).delay().get() == [[3, 6], [9]]
+        failed = scale.apply_async((None,), link_error=on_error.s())
+    assert heard == [(failed.id, TypeError, 3)]
