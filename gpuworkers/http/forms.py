@@ -30,8 +30,11 @@ def parse_multipart(body: bytes, content_type: bytes) -> Fields:
     form = _Form()
     try:
         boundary = parse_options_header(content_type)[1][b"boundary"]
+        # Counted here, since the parser slows to a byte at a time at whatever starts like a boundary.
+        if body.count(b"\r\n--" + boundary) > FORM_PARTS:
+            raise _too_many()
         callbacks: Any = {name: getattr(form, name) for name in vars(_Form) if name.startswith("on_")}
-        MultipartParser(boundary, callbacks).write(body)
+        MultipartParser(boundary, callbacks).write(body.lstrip(b"\r\n"))
     except (FormParserError, KeyError, UnicodeError):
         form.is_whole = False
     if not form.is_whole:
@@ -45,12 +48,8 @@ class _Form:
     def __init__(self) -> None:
         self.fields: Fields = []
         self.is_whole = False
-        self._parts = 0
 
     def on_part_begin(self) -> None:
-        self._parts += 1
-        if self._parts > FORM_PARTS:
-            raise _too_many()
         self._header = self._value = self._disposition = b""
         self._pieces: list[bytes] = []
 

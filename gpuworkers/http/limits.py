@@ -11,6 +11,7 @@ JSON_VALUES = 1_000_000
 FORM_PARTS = 256
 BATCH_ITEMS = 1024
 OPEN_STREAMS = 1024
+DEADLINE_SECONDS = 7 * 86400
 
 HELD_BYTES = 256 * MiB
 """For all open requests together, or four of the largest bodies if that is more."""

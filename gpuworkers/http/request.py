@@ -151,9 +151,14 @@ class Endpoint:
         except ClientDisconnect:
             pass
         except Exception as error:
-            if not isinstance(error, (HttpError, GpuWorkersError, *REDIS_ERRORS)):
-                logger.exception("A request failed.")
-            told = as_http_error(error)
-            await json_response(told.body, told.status, told.headers)(scope, receive, send)
+            await _error_response(error)(scope, receive, send)
         finally:
             request.share.release()
+
+
+def _error_response(error: Exception) -> ASGIApp:
+    """Apart from the `except`, where a name for the error would keep its frames, and the body, in a cycle."""
+    if not isinstance(error, (HttpError, GpuWorkersError, *REDIS_ERRORS)):
+        logger.error("A request failed.", exc_info=error)
+    told = as_http_error(error)
+    return json_response(told.body, told.status, told.headers)

@@ -219,13 +219,40 @@ class Object(Schema):
         return dict(zip(value, _convert_members(members), strict=True))
 
 
+class PydanticModel(Object):
+    """The model's own rules are checked too, so that a caller who breaks one hears which."""
+
+    def __init__(
+        self, model: Any, other: Schema, fields: Mapping[str, Schema], required: Sequence[str]
+    ) -> None:
+        super().__init__(other, fields, required)
+        self._model = model
+
+    def _convert(self, value: Any) -> Any:
+        from pydantic import ValidationError
+
+        converted = super()._convert(value)
+        try:
+            self._model.model_validate(converted)
+        except ValidationError as error:
+            first = error.errors()[0]
+            mismatch = Mismatch(f"{first['msg']}.")
+            mismatch.place = "".join(map(_step, first["loc"]))
+            raise mismatch from None
+        return converted
+
+
+def _step(place: int | str) -> str:
+    return f"[{place}]" if isinstance(place, int) else f".{place}"
+
+
 def _convert_members(members: Iterable[tuple[int | str, Schema, Any]]) -> list[Any]:
     converted = []
     for place, schema, member in members:
         try:
             converted.append(schema.convert(member))
         except Mismatch as mismatch:
-            mismatch.place = (f"[{place}]" if isinstance(place, int) else f".{place}") + mismatch.place
+            mismatch.place = _step(place) + mismatch.place
             raise
     return converted
 

@@ -16,6 +16,7 @@ from ..runtime import Runtime
 from ..values.envelope import MARK
 from .annotations import item_of, schema_of
 from .errors import HttpError, as_http_error, wrong_argument
+from .limits import DEADLINE_SECONDS
 from .paths import media_roots
 from .schemas import List, Mismatch, Schema
 
@@ -91,6 +92,11 @@ class ServedTask:
 
     def deadline(self, asked: float | None) -> float | None:
         """A caller may shorten the task's own deadline, and not lengthen it."""
+        if asked is not None and asked > DEADLINE_SECONDS:
+            raise HttpError(
+                400,
+                f"A deadline may be {DEADLINE_SECONDS // 86400} days at most. Give a shorter one, or none.",
+            )
         own = self.spec.deadline if self.spec else None
         return min(asked, own) if asked and own else asked or own
 

@@ -72,6 +72,7 @@ def run(app: Any, listener: socket.socket) -> None:
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
     logging.getLogger("uvicorn.error").addFilter(_is_not_cancellation)
+    logging.getLogger("python_multipart").setLevel(logging.ERROR)  # The caller is told of a damaged form.
     gc.freeze()  # Or each full collection would walk through all that was imported.
     uvicorn.Server(config).run([listener])
 

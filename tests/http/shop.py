@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, NotRequired, TypedDict
 import numpy as np
 from celery import Celery
 from msgspec import Meta
+from pydantic import BaseModel, Field
 
 from gpuworkers import BrokerError, GpuPool, OverloadedError
 
@@ -41,6 +42,11 @@ class Clip(TypedDict):
     source: Path
     start: NotRequired[float]
     next: NotRequired[Clip]
+
+
+class Order(BaseModel):
+    product: str
+    amount: int = Field(1, le=9)
 
 
 class Unreadable(Exception):
@@ -127,6 +133,16 @@ def fail(model, how: str):
 @gpu.task(model=plain, name="shop.options")
 def options(model, first=1, second=2, /, **rest):
     return [first, second, rest]
+
+
+@gpu.task(model=plain, name="shop.price", pydantic=True, deadline=2)
+def price(model, order: Order) -> str:
+    return f"{order.amount} of {order.product}"
+
+
+@gpu.task(model=plain, name="shop.spell")
+def spell(model, word: str):
+    yield from word
 
 
 @app.task(name="shop.refund")

@@ -9,9 +9,12 @@ import pytest
 from starlette.testclient import TestClient
 
 from gpuworkers.http import create_app
+from gpuworkers.http.served import Catalog
+from gpuworkers.runtime import runtime_of
 from gpuworkers.tasks.app import gpu as ready_made_pool
 from tests.http import shop
 from tests.http.shop import received
+from tests.support.serving import events_of
 
 
 @pytest.mark.parametrize(
@@ -91,6 +94,23 @@ def test_a_wrong_argument_is_named_and_nothing_is_sent(http, given, argument, sa
     answer = http.post("/tasks/typed", json={"text": "a"} | given)
     assert (answer.status_code, answer.json()["argument"], received) == (422, argument, [])
     assert said in answer.json()["error"]
+
+
+def test_a_pydantic_models_own_rules_are_checked_before_the_call_is_sent(http):
+    assert http.post("/tasks/price", json={"order": {"product": "/a"}}).json() == {"result": "1 of /a"}
+    refused = http.post("/tasks/price", json={"order": {"product": "a", "amount": 10}})
+    assert (refused.status_code, "'order.amount'" in refused.json()["error"]) == (422, True)
+
+
+def test_a_caller_can_shorten_a_tasks_deadline_and_cannot_lengthen_it():
+    catalog = Catalog(runtime_of(shop.app), None)
+    assert [catalog["price"].deadline(asked) for asked in (None, 1, 3)] == [2, 1, 2]
+    assert [catalog["echo"].deadline(asked) for asked in (None, 3)] == [None, 3]
+
+
+def test_an_apps_own_tests_can_read_a_stream_with_no_broker(http):
+    answer = http.post("/tasks/spell", json={"word": "hi"}, headers={"Accept": "text/event-stream"})
+    assert [event.data for event in events_of(answer)] == ["h", "i", {}]
 
 
 def test_an_argument_that_is_missing_or_given_twice_is_named(http):

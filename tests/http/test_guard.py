@@ -106,6 +106,7 @@ PART = b'--b\r\nContent-Disposition: form-data; name="value"; filename="a"\r\n\r
         (PART * 257 + b"--b--", FORM, 413, "256 fields"),
         (b"value=1&" * 257, {"Content-Type": "application/x-www-form-urlencoded"}, 413, "256 fields"),
         (b"abc", {"Deadline": "soon"}, 400, "not a duration"),
+        (b"abc", {"Deadline": "9" * 30}, 400, "7 days"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
