@@ -31,7 +31,8 @@ _INSTALLED = filter(find_spec, ("tensorflow", "jax", "torch"))
 _FRAMEWORK = os.environ.get("KERAS_BACKEND") or next(_INSTALLED, "tensorflow")
 
 # Results go to the broker, unless CELERY_RESULT_BACKEND says otherwise. With neither set, both are private.
-app = Celery("gpuworkers", backend=os.environ.get("CELERY_BROKER_URL"), set_as_current=False)
+_BROKER = os.environ.get("GPUWORKERS_BROKER_URL") or os.environ.get("CELERY_BROKER_URL")
+app = Celery("gpuworkers", backend=_BROKER, set_as_current=False)
 gpu = GpuPool(app)
 
 
