@@ -30,7 +30,6 @@ def parse_multipart(body: bytes, content_type: bytes) -> Fields:
     form = _Form()
     try:
         boundary = parse_options_header(content_type)[1][b"boundary"]
-        # Counted here, since the parser slows to a byte at a time at whatever starts like a boundary.
         if body.count(b"\r\n--" + boundary) > FORM_PARTS:
             raise _too_many()
         callbacks: Any = {name: getattr(form, name) for name in vars(_Form) if name.startswith("on_")}
