@@ -12,7 +12,7 @@ from uuid import UUID
 
 import msgspec
 from celery import signals
-from celery.app.trace import LOG_RECEIVED
+from celery.app import trace
 from celery.exceptions import NotRegistered
 from celery.utils.imports import symbol_by_name
 from kombu.serialization import prepare_accept_content
@@ -195,7 +195,9 @@ class Intake:
 
     def _announce(self, request: Any) -> None:
         if logger.isEnabledFor(logging.INFO):
-            logger.info(LOG_RECEIVED, {"name": request.name, "id": request.id})
+            data = {"id": request.id, "name": request.name, "eta": request.eta}
+            data |= {"args": request.argsrepr, "kwargs": request.kwargsrepr}
+            logger.info(trace.LOG_RECEIVED, data, extra={"data": data})
         if signals.task_received.receivers:
             signals.task_received.send(sender=self._worker.consumer, request=request)
         if self._events.enabled:

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 from billiard.einfo import ExceptionInfo
+from celery import signals
 from celery.app.task import Context
 from celery.exceptions import Ignore, Reject, Retry
 from celery.worker import state as celery_state
@@ -20,6 +21,7 @@ from ..model.protocol import Kind, Outcome
 from ..model.timings import ServedBy
 from ..runtime import Runtime
 from ..scheduling.blame import ChordState
+from ..upstream.current import as_current_task
 from ..upstream.requests import announce_revoked, announce_timeout
 from .commands import Announce, CheckChords, Report
 from .events import ChordsChecked, Event, Reported
@@ -173,6 +175,8 @@ def _tell_failure(request: Any, ending: Ending, error: Exception) -> None:
         _tell_outcome(request, ending.detail)
     elif reason is Reason.TIMED_OUT:
         announce_timeout(request, ending.task.hard_limit)
+    elif reason is Reason.LATE:
+        _tell_late(request, error)
     elif reason in _REVOKES:
         logger.info("Discarding %s task: %s", reason, request.humaninfo())
         how = {"terminated": reason is Reason.TERMINATED, "expired": reason is Reason.EXPIRED}
@@ -182,6 +186,22 @@ def _tell_failure(request: Any, ending: Ending, error: Exception) -> None:
             raise error
         except Exception:
             request.on_failure(ExceptionInfo())
+
+
+def _tell_late(request: Any, error: Exception) -> None:
+    """A failure with no traceback, since an overloaded worker must drop calls faster than they come."""
+    logger.info("%s", error)
+    task, context = request.task, Context(request.request_dict)
+    task.backend.mark_as_failure(request.id, error, request=context, store_result=request.store_errors)
+    if signals.task_failure.receivers:
+        try:
+            raise error
+        except Exception:
+            info = ExceptionInfo()
+        call = {"task_id": request.id, "args": request.args, "kwargs": request.kwargs}
+        with as_current_task(task, context):
+            signals.task_failure.send(task, exception=error, traceback=info.traceback, einfo=info, **call)
+    request.on_failure(SimpleNamespace(exception=error, traceback="", exc_info=None), return_ok=True)
 
 
 def _chord_states(tasks: Sequence[Task]) -> dict[str, ChordState]:

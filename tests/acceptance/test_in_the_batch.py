@@ -271,10 +271,14 @@ def test_every_finished_call_has_timings(shared_site, shop):
     assert "gpuworkers_timings" not in shop.single.delay("retry").get(60)
 
 
-def test_a_call_that_the_worker_ends_has_timings_too(site):
+def test_a_call_that_the_worker_ends_is_signalled_and_has_timings_too(site):
     site.redis()
-    shop = site.app(APP)
-    site.worker("net")
+    receiver = "lambda exception, **_: note('failure', error=type(exception).__name__)"
+    shop = site.app(f"{APP}from celery import signals; signals.task_failure.connect({receiver}, weak=False)")
+    shop.single.apply_async((1,), deadline=0.001)
+    worker = site.worker("net")
+    assert until(lambda: site.notes("failure"))[0]["error"] == "DeadlineError"
+    assert "Traceback" not in worker.output
     result = shop.single.apply_async(("wait-limit",), time_limit=0.5)
     with pytest.raises(TimeLimitExceeded):
         result.get(60)
