@@ -17,7 +17,7 @@ from celery.worker.control import Panel, nok, ok
 from celery.worker.request import Request
 from kombu.serialization import prepare_accept_content
 
-from ..broker.keys import fair_queue, is_routed_queue
+from ..broker.keys import is_routed_queue
 from ..broker.messages import Stored
 from ..broker.registry import Registry
 from ..client.router import queue_named
@@ -179,9 +179,7 @@ def _consuming(engine: Engine) -> Commands:
         return ok(f"no longer consuming from {queue}")
 
     def active_queues(panel: Any, **_: Any) -> list[dict[str, Any]]:
-        """Tenants' calls count as part of their queue, and cannot be cancelled apart from it."""
-        names = [name for name in engine.inbox.queues if not name.endswith(fair_queue(""))]
-        return [dict(queue_named(name).as_dict(recurse=True)) for name in names]
+        return [dict(queue_named(name).as_dict(recurse=True)) for name in engine.inbox.queues]
 
     return {"add_consumer": add_consumer, "cancel_consumer": cancel_consumer, "active_queues": active_queues}
 
