@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 
 from gpuworkers.broker.connection import Broker
 from gpuworkers.broker.registry import Registry
-from tests.support.cards import STANDINS, Cards
+from tests.support.cards import STANDINS, Cards, card_uuid
 
 from .. import report
 from ..harness.recipe import Recipe
@@ -57,7 +58,8 @@ class _Meter:
         self._process, self._client = rig.redis.process, connect(url)
         self._scale = 0.03 if conditions.quick else 1
 
-    def idle(self, seconds: float = IDLE_SECONDS) -> _Use:
+    def idle(self, seconds: float = IDLE_SECONDS, settle: float = SETTLE_SECONDS) -> _Use:
+        time.sleep(self._scale * settle)
         with self._window() as use:
             time.sleep(self._scale * seconds)
         return use
@@ -88,6 +90,29 @@ class _Meter:
         return int(self._client.info("stats")["total_commands_processed"])
 
 
+def _grow(rig: Rig, pool: Pool, count: int, *, parked: bool = False) -> None:
+    """Each worker has a state folder and a stand-in card of its own, and so a queue of its own."""
+    registry, state = Registry(Broker(pool.recipe.blank_app())), "parked" if parked else "ready"
+
+    def all_started() -> bool:
+        for worker in pool.workers:
+            worker.require_alive()
+        return sum(each.state == state for each in registry.workers(MODEL)) == len(pool.workers)
+
+    while len(pool.workers) < count:
+        uuid, home = card_uuid(len(pool.workers)), tempfile.mkdtemp(dir=rig.folder)
+        environment = {
+            "GPUWORKERS_HOME": home,
+            "STANDIN_CARDS": str(Cards(home, {"gib": 24, "uuid": uuid}).folder),
+            "CUDA_VISIBLE_DEVICES": uuid,
+            "PYTHONPATH": os.pathsep.join([str(STANDINS / "nvml"), rig.environment["PYTHONPATH"]]),
+        }
+        pool.add_worker(*["--standby"] * parked, environment=environment)
+        if len(pool.workers) % FEW == 0:  # Many that start at once would starve the others of CPU.
+            until(all_started, f"workers to be {state}", every=0.2)
+    until(all_started, f"workers to be {state}", every=0.2)
+
+
 def redis_cost(rig: Rig, conditions: Conditions) -> RowResult:
     """What Redis spends on each worker and on each call"""
     few, many = (1, 2) if conditions.quick else (FEW, MANY)
@@ -95,30 +120,9 @@ def redis_cost(rig: Rig, conditions: Conditions) -> RowResult:
         Pool(rig, __name__, "replicas = {min = 0, max = 4}"),
         Pool(rig, __name__, f"replicas = {many}"),
     )
-    cards = Cards(rig.folder / "cards", *[24] * many)
     meter = _Meter(rig, pool.recipe.url, conditions)
     figures: Series = {}
     lines = []
-
-    def grow(grown: Pool, count: int, *flags: str) -> None:
-        """Each worker has a stand-in card, and so a queue, of its own."""
-        registry, state = Registry(Broker(grown.recipe.blank_app())), "parked" if flags else "ready"
-        for uuid in cards.uuids[len(grown.workers) : count]:
-            environment = {
-                "STANDIN_CARDS": str(cards.folder),
-                "CUDA_VISIBLE_DEVICES": uuid,
-                "PYTHONPATH": os.pathsep.join([str(STANDINS / "nvml"), rig.environment["PYTHONPATH"]]),
-            }
-            grown.add_worker(*flags, environment=environment)
-            if len(grown.workers) % FEW == 0 or len(grown.workers) == count:  # More at once starve the rest.
-                until(
-                    lambda: (
-                        sum(each.state == state for each in registry.workers(MODEL)) == len(grown.workers)
-                    ),
-                    f"workers to be {state}",
-                    every=0.2,
-                )
-        time.sleep(0 if conditions.quick else SETTLE_SECONDS)
 
     def record(label: str, use: _Use, less: _Use, count: float, unit: str = "workers") -> None:
         commands, cpu_seconds = (
@@ -129,14 +133,14 @@ def redis_cost(rig: Rig, conditions: Conditions) -> RowResult:
         full = f"{report.figure(1 / cpu_seconds)} {unit}"
         lines.append([label, report.figure(commands), f"{report.figure(1e6 * cpu_seconds)} µs", full])
 
-    nobody = meter.idle(seconds=1)
-    grow(spare, few, "--standby")
+    nobody = meter.idle(seconds=1, settle=0)
+    _grow(rig, spare, few, parked=True)
     record(f"Second of a parked worker, among {few}", meter.idle(), nobody, few)
     for worker in spare.workers:
         worker.end()
     for count in (few, many):
         connections, workers = meter.connections(), len(pool.workers)
-        grow(pool, count)
+        _grow(rig, pool, count)
         each_holds = (meter.connections() - connections) / (count - workers)
         record(f"Second of an idle worker, among {count}", idle := meter.idle(), nobody, count)
         busy = meter.under(echoed(pool.tasks["slow"].ainfer), 3 * BUSY_BATCH * count, seconds=3)
