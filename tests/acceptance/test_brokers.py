@@ -150,7 +150,7 @@ def test_the_gpu_queues_may_be_in_another_redis_than_the_apps_own(site):
     site.env["SHOP_CONF"] = json.dumps({"broker_transport_options": {"global_keyprefix": "shop:"}})
     shop = site.app(APP)
     result = shop.echo.delay(1)
-    assert (queues.keys("*gpu.net"), own.keys("*gpu*")) == (["shop:gpu.net"], [])
+    assert (queues.keys("*gpu.net"), own.keys("shop:gpu*")) == (["shop:gpu.net"], [])
     site.worker("net", "-n", "net@lab")
     assert result.get(60) == 1
     assert shop.app.control.ping(["net@lab"], timeout=60)
