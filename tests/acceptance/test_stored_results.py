@@ -92,7 +92,14 @@ def test_a_batchs_large_results_take_one_round_trip_and_its_states_another(backe
     send = redis.Connection.send_packed_command
     with mock.patch.object(redis.Connection, "send_packed_command", autospec=True, side_effect=send) as trips:
         store_large_results(backend, 16)
-    assert trips.call_count == 2
+    sent = [b"".join(call.args[1]) for call in trips.call_args_list]
+    # Other tests' results may unsubscribe meanwhile, as they are collected.
+    counts = [
+        (each.count(b":payload:"), each.count(b"celery-task-meta-"))
+        for each in sent
+        if b"SUBSCRIBE" not in each
+    ]
+    assert counts == [(16, 0), (0, 16)], [each[:80] for each in sent]
     assert [backend.get_result(str(n)) for n in range(16)] == [bytes([n]) * 100_000 for n in range(16)]
 
 
