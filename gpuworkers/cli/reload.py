@@ -25,8 +25,9 @@ def command(invocation: Invocation, model: str) -> None:
         with explained(broker.address):
             reload.run()
     except KeyboardInterrupt:
-        names = ", ".join(worker.name for worker in reload.switched)
-        left = f"Only {names} may have switched. Run it again to finish." if names else "Nothing has changed."
-        click.echo(f"\nInterrupted. {left}", err=True)
+        partly = "Some workers may still serve the old version. Run it again to finish."
+        click.echo(
+            f"\nInterrupted. {partly if reload.has_begun_to_switch else 'Nothing has changed.'}", err=True
+        )
         sys.exit(130)
     click.echo(f"{model} is reloaded.")

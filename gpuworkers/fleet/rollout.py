@@ -26,8 +26,8 @@ class Reload:
     """Gives the orders, and follows each worker's progress in its record. The workers do the rest."""
 
     def __init__(self, broker: Broker, model: str, say: Callable[[str], None]) -> None:
-        self.switched: list[Holder] = []
-        """The workers that have been told to serve the new version."""
+        self.has_begun_to_switch = False
+        self._switched: list[Holder] = []
         self._model = model
         self._say = say
         self._registry, self._rollouts = Registry(broker), Rollouts(broker)
@@ -61,13 +61,23 @@ class Reload:
             if fixed:
                 self._say(fixed)
             self._rollout = replace(self._rollout, total=len(workers))
+            self._say(f"Reloading {model} on {', '.join(each.name for each in workers)}.")
             try:
                 self._roll_out(sorted(workers, key=lambda each: (each.state == "parked", each.name)))
             except LoadError as error:
                 self._orders.clear()
                 raise LoadError(f"{error}\n{self._go_back()}") from None
+            self._require_switched(workers)
         if fixed:
             raise GpuWorkersError(fixed)
+
+    def _require_switched(self, workers: Sequence[Holder]) -> None:
+        """One that was passed over may only have been out of reach."""
+        passed_over = [each.id for each in workers if each not in self._switched]
+        if names := ", ".join(each.name for each in self._registry.holders(passed_over)):
+            raise GpuWorkersError(f"{names} was out of reach, and has the old version. Run this again.")
+        if not self._switched:
+            raise GpuWorkersError(f"Every worker of {self._model} stopped meanwhile. See their logs.")
 
     def _roll_out(self, workers: Sequence[Holder], *, revert: bool = False) -> None:
         """A replica that had no room for two may have it once the others have switched, so it tries again."""
@@ -103,22 +113,19 @@ class Reload:
         self._say(f"{worker.name} has no room for two, so it stops before it loads. {meanwhile}")
 
     def _switch(self, worker: Holder, *, revert: bool) -> None:
+        """A worker whose load fails here has gone back by itself."""
         self._orders[worker.id] = replace(self._orders[worker.id], switch=True)
-        if not revert:
-            self.switched.append(worker)
-        try:
-            progress = self._follow(worker, (Stage.DONE,))
-        except LoadError:
-            if not revert:
-                self.switched.remove(worker)  # It has gone back by itself.
-            raise
+        self.has_begun_to_switch = True
+        if (progress := self._follow(worker, (Stage.DONE,))) is None:
+            return
+        del self._orders[worker.id]
         if revert:
-            self.switched.remove(worker)
-        self._orders.pop(worker.id, None)
-        self._rollout = replace(self._rollout, done=len(self.switched))
-        if progress is not None:
-            count = "" if revert else f" ({self._rollout.done} of {self._rollout.total})"
-            self._say(f"{worker.name} has switched to {_named(progress, revert)}{count}.")
+            self._switched.remove(worker)
+        else:
+            self._switched.append(worker)
+        self._rollout = replace(self._rollout, done=len(self._switched))
+        count = "" if revert else f" ({self._rollout.done} of {self._rollout.total})"
+        self._say(f"{worker.name} has switched to {_named(progress, revert)}{count}.")
 
     def _follow(self, worker: Holder, until: Collection[Stage]) -> Progress | None:
         """Keep the orders alive until `worker` reaches one of these stages. None if it has exited."""
@@ -128,6 +135,7 @@ class Reload:
             records = self._registry.holders([worker.id])
             if not records:
                 del self._orders[worker.id]
+                self._switched = [each for each in self._switched if each is not worker]
                 self._say(f"{worker.name} has stopped, and is passed over.")
                 return None
             progress = records[0].reload
@@ -145,17 +153,17 @@ class Reload:
 
     def _go_back(self) -> str:
         """Returns the sentence that says what serves now."""
-        if self.switched:
+        if self._switched:
             self._say("A load has failed, so the workers that have switched go back.")
-        for worker in list(self.switched):
+        for worker in list(self._switched):
             try:
                 self._roll_out([worker], revert=True)
             except LoadError as error:
                 self._orders.clear()
                 self._say(str(error))
         self._lock.renew(self._rollout, self._orders)
-        if self.switched:
-            names = ", ".join(worker.name for worker in self.switched)
+        if self._switched:
+            names = ", ".join(worker.name for worker in self._switched)
             return f"The reload has stopped, with the new version on {names} and the old one elsewhere."
         return "The reload has stopped, and no worker has the new version. Put the old config and files back."
 

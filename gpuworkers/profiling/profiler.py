@@ -11,7 +11,6 @@ from ..declarations import TaskSpec
 from ..devices.inventory import Inventory
 from ..errors import GpuWorkersError
 from ..runtime import Runtime
-from ..scheduling.accounting import Account
 from ..settings.schema import ModelSettings
 from ..settings.units import MiB, format_size
 from ..slot import Slot
@@ -54,8 +53,8 @@ def _roomy_cap(runtime: Runtime, inventory: Inventory, model: ModelSettings, gpu
     if not gpus:
         return model.memory
     with explained(runtime.connect().address):
-        claims = Ledger(runtime.connect()).claims(gpus)
-    accounts = [Account(card, claims[card.uuid], runtime.settings.headroom) for card in inventory.cards(gpus)]
+        accounts = Ledger(runtime.connect()).accounts(inventory.cards(gpus), runtime.settings.headroom)
+    accounts = [account for account in accounts if not account.drained] or accounts
     least = min(model.size, max(account.capacity - account.others for account in accounts))
     room = max(least, *(account.free for account in accounts)) - model.overhead
     return min(ROOM_TO_GROW * model.memory, room // MiB * MiB) if room >= MiB else model.memory

@@ -13,7 +13,7 @@ class ReloadOrder:
 
     id: str
     load: bool = True
-    """Whether to load the new version beforehand. A parked worker may only need the new settings."""
+    """Whether even a parked worker is to load the new version, to prove it, or only read its settings."""
     switch: bool = False
     """Whether to serve with it, once it is prepared."""
     revert: bool = False

@@ -277,6 +277,7 @@ class Engine:
             case commands.Switch(revision):
                 self._runner, self._spare_runner = self._spare_runner, self._runner
                 self._keeping.submit(self._spare.switch, revision)
+                self._keeping.submit(self.registration.lease.announce)
             case commands.ResizeSlot():
                 self._keeping.submit(self._keeper.resize, command)
             case commands.PublishProgress():

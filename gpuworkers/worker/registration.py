@@ -65,6 +65,7 @@ class Registration:
         self._sweeper = Background("sweep", lambda error: logger.error("A sweep failed.", exc_info=error))
         self._swept = time.monotonic()
         self._logged_fault: str | None = None
+        self._queue: str | None = None
         seconds = runtime.settings.solo_lease if options.solo else None
         self.lease = Lease(runtime, self._beat, self._after_renewal, seconds, holder=inbox.holder)
 
@@ -132,6 +133,11 @@ class Registration:
         snapshot = self._snapshot()
         holder, stalled_for = self.describe(snapshot), time.monotonic() - snapshot.time
         self._heartbeat.beat(holder, broker=self.lease.reachable, stalled_for=stalled_for, served=self.served)
+        if self._queue not in (None, holder.queue):
+            # It has moved. A record with no queue hands on what waits for the card that it has left.
+            holder = replace(holder, queue=None)
+            self.lease.announce()
+        self._queue = holder.queue
         return holder
 
     def _after_renewal(self, renewal: Renewal) -> None:

@@ -38,6 +38,7 @@ class Motive(Enum):
 class _Attempt:
     motive: Motive
     order: ReloadOrder
+    load: bool
     old: Revision
     new: Revision | None = None
     needs_restart: tuple[str, ...] = ()
@@ -109,21 +110,21 @@ class Replacement:
             self._begin(Motive.RESTART, self._own_order())
 
     def _own_order(self) -> ReloadOrder:
-        has_slot = self._model.state not in _WITHOUT_A_SLOT
-        return ReloadOrder(id=f"own-{next(self._numbers)}", load=has_slot, switch=True)
+        return ReloadOrder(id=f"own-{next(self._numbers)}", load=False, switch=True)
 
     def _begin(self, motive: Motive, order: ReloadOrder) -> None:
         model, previous = self._model, self._previous
-        attempt = self._attempt = _Attempt(motive, order, model.revision)
+        load = order.load or model.state not in _WITHOUT_A_SLOT
+        attempt = self._attempt = _Attempt(motive, order, load, model.revision)
         self._enter(PREPARING, Stage.READING)
         if motive is Motive.DRAIN:
             self._agenda.ask(commands.Prepare(model.revision, load=True, moving=True))
             return
         model.retries_loads = True
         if not order.revert:
-            self._agenda.ask(commands.Prepare(None, load=order.load))
+            self._agenda.ask(commands.Prepare(None, load=load))
         elif previous is not None and previous.configured_options != model.revision.configured_options:
-            self._agenda.ask(commands.Prepare(previous, load=order.load))
+            self._agenda.ask(commands.Prepare(previous, load=load))
         else:  # It would load the new files again, under the old version's name.
             self._end(attempt, "It cannot go back, since the config's `options` do not name the old weights.")
 
@@ -265,7 +266,7 @@ class Replacement:
         assert attempt is not None
         attempt.new, attempt.needs_restart = event.revision, event.needs_restart
         if not event.has_spare:
-            self._enter(PREPARED, Stage.CRAMPED if attempt.order.load else Stage.WARM)
+            self._enter(PREPARED, Stage.CRAMPED if attempt.load else Stage.WARM)
             return
         self._spare = _Spare()
         self._enter(LOADING, Stage.LOADING)

@@ -72,7 +72,7 @@ class Pool:
 
         def repeat(step):
             try:
-                while not stop.wait(0.05):
+                while not stop.wait(0.1):
                     step()
             except BaseException as error:
                 errors.append(error)
@@ -247,6 +247,20 @@ def test_a_lone_replica_with_no_room_for_two_loses_no_call_even_to_a_bad_checkpo
 
     assert failed.returncode == 1 and "broken is not a checkpoint" in failed.stderr
     assert (pool.answer()["weights"], pool.slot_sizes(), worker.popen.poll()) == ("second", [[5]], None)
+
+
+def test_a_replica_that_had_to_switch_early_goes_back_when_a_later_one_fails(site):
+    pool = Pool(site, 13, replicas=2)  # Room for three, so the second tries only once the first has switched.
+    site.up()
+    pool.ship("broken", "corrupt after one load")
+
+    with pool.calls_flowing():
+        done = site.cli("reload", "net")
+
+    assert done.returncode == 1 and "no worker has the new version" in done.stderr
+    assert "has switched to version broken (1 of 2)" in done.stdout
+    assert [each.version for each in pool.workers()] == ["first", "first"]
+    assert (pool.answer()["weights"], pool.slot_sizes()) == ("first", [[4, 4]])
 
 
 def test_a_drain_of_the_only_card_warns_and_outlasts_a_restart(site):
