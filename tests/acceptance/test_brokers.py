@@ -191,3 +191,16 @@ def test_every_client_leaves_a_server_that_refuses_writes(site, refusal):
             write()
         assert is_outage(raised.value), name
         until(lambda before=before: before - {client["id"] for client in server.client.client_list()}, 5)
+
+
+def test_a_worker_waits_at_its_start_for_the_apps_own_broker(site):
+    site.env["GPUWORKERS_BROKER_URL"] = site.redis().url
+    own = site.redis()
+    own.kill()
+    site.env["SHOP_BACKEND"] = site.env["GPUWORKERS_BROKER_URL"]
+    result = site.app(APP).echo.delay(1)
+    worker = site.start_worker("net")
+    until(lambda: site.record(worker))
+    assert not result.ready()
+    own.start()
+    assert result.get(60) == 1
