@@ -40,6 +40,8 @@ class Runtime:
         """What a GPU worker was started with, by the names of `celery worker`'s parameters."""
         self.models_only = False
         """Whether a worker with no --model takes one, since the app has no ordinary tasks."""
+        self.sender: Any = None
+        """The `client.Sender`. Others may wrap `app.send_task`, where it is installed."""
         self._broker: Broker | None = None
         self._connecting = threading.Lock()
         app._gpuworkers = self

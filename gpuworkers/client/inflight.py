@@ -151,7 +151,7 @@ class InFlight:
 
     def _outgoing(self, chunk: Chunk) -> Outgoing:
         runtime, spec, terms = self._runtime, chunk.spec, chunk.terms
-        router = runtime.app.send_task.router
+        router = runtime.sender.router
         router.refresh(spec.model)  # For its warning, if the model has no worker.
         queue = terms.queue or router.if_served(spec.name, terms.routed_queue) or shared_queue(spec.model)
         now = time.time() + self._broker.clock.offset()

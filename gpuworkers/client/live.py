@@ -86,9 +86,7 @@ class LiveCalls:
         if spec.name not in self._most_rows:
             batch = runtime.batch_size(spec)
             self._most_rows[spec.name] = min(batch, max_waiting(runtime, spec.model) or batch)
-        routed_queue, priority = runtime.app.send_task.router.from_task_routes(
-            spec.name, args, kwargs, {}, task
-        )
+        routed_queue, priority = runtime.sender.router.from_task_routes(spec.name, args, kwargs, {}, task)
         for preferred in (task.priority, options.priority):
             priority = priority if preferred is None else preferred
         queue = getattr(task, "queue", None)

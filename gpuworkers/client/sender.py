@@ -42,12 +42,12 @@ class _LastSent(threading.local):
 class Sender:
     """Packs every task's values, and sends GPU tasks to their model's queues. Any thread may use it."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, send_task: Callable[..., Any]) -> None:
         self.router = Router(runtime)
         self.live_calls = PerProcess(lambda: LiveCalls(runtime))
         self.awaited_tasks = PerProcess(lambda: AwaitedTasks(runtime))
         self._runtime = runtime
-        self._own_send_task: Callable[..., Any] | None = vars(runtime.app).get("send_task")
+        self._send_task = send_task
         self._events = SentEvents(runtime.app)
         self._last_sent = _LastSent()
 
@@ -60,12 +60,6 @@ class Sender:
             result = self._send_ordinary(name, args, kwargs, options)
         self._last_sent.group = _outermost_group(options)
         return result
-
-    def _send_task(self, *args: Any, **options: Any) -> Any:
-        """Celery's, looked up each time, since Sentry and the like may patch it after the pool is made."""
-        if self._own_send_task is not None:
-            return self._own_send_task(*args, **options)
-        return type(self._runtime.app).send_task(self._runtime.app, *args, **options)
 
     def _send_gpu_task(self, spec: TaskSpec, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
         runtime, started = self._runtime, time.monotonic()
@@ -93,14 +87,9 @@ class Sender:
             "declare": [],
             "headers": headers,
         }
-
-        def send() -> Any:
-            return self._send_task(spec.name, args, kwargs, **options)
-
         flag = sending_to_gpu.set(True)
         try:
-            # A worker waits for Redis, since Celery would fail the chain whose next step it cannot send.
-            result = through_outage(send) if runtime.in_worker else send()
+            result = self._send_task(spec.name, args, kwargs, **options)
         finally:
             sending_to_gpu.reset(flag)
         if seconds:

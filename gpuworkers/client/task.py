@@ -126,19 +126,19 @@ class Calls(Generic[P, R]):
         task = self._task
         if task.app.conf.task_always_eager:
             return task.apply_async(args, kwargs).get(disable_sync_subtasks=False)
-        value: R = task.app.send_task.live_calls().call(task, self._options, args, kwargs)
+        value: R = runtime_of(task.app).sender.live_calls().call(task, self._options, args, kwargs)
         return value
 
     async def ainfer(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         task = self._task
         if task.app.conf.task_always_eager:
             return await asyncio.to_thread(self.infer, *args, **kwargs)
-        value: R = await task.app.send_task.live_calls().acall(task, self._options, args, kwargs)
+        value: R = await runtime_of(task.app).sender.live_calls().acall(task, self._options, args, kwargs)
         return value
 
     async def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         task = self._task
         if task.app.conf.task_always_eager:
             return await asyncio.to_thread(self.infer, *args, **kwargs)
-        value: R = await task.app.send_task.awaited_tasks().acall(task, self._options, args, kwargs)
+        value: R = await runtime_of(task.app).sender.awaited_tasks().acall(task, self._options, args, kwargs)
         return value

@@ -25,8 +25,7 @@ def wire(runtime: Runtime) -> None:
     app = runtime.app
     # Celery's is looked up for each call, since Sentry and the like may patch it after the pool is made.
     send_task = vars(app).get("send_task") or (lambda *args, **kw: type(app).send_task(app, *args, **kw))
-    app.send_task = waiting_for_brokers(runtime, send_task)
-    app.send_task = Sender(runtime)
+    app.send_task = runtime.sender = Sender(runtime, waiting_for_brokers(runtime, send_task))
     app.AsyncResult = app.subclass_with_self(GpuResult, name="AsyncResult", reverse="AsyncResult")
     stock_for_write = app.connection_for_write
 
