@@ -71,13 +71,13 @@ def test_the_card_run_can_be_rehearsed_on_the_cpu(tmp_path):
 def test_the_live_table_has_every_way_with_its_ratio_to_the_peer(tmp_path):
     pytest.importorskip("mosec")
     ways = ["ainfer", "infer", "acall", "delay", "serve", "mosec"]
-    flags = ["--quick", "--rounds=1", "--only=gil", *(f"--way={way}" for way in ways)]
-    row = rows_of(tmp_path, "benchmarks.live", *flags)["gil"]
+    flags = ["--quick", "--rounds=1", "--only=small-lone", *(f"--way={way}" for way in ways)]
+    row = rows_of(tmp_path, "benchmarks.live", *flags)["small-lone"]
 
     header, _, *lines = (line.strip("| ").split(" | ") for line in row["table"].splitlines())
-    (ours,), (theirs,) = row["figures"]["ainfer rate"], row["figures"]["mosec rate"]
+    (ours,), (theirs,) = row["figures"]["ainfer median_ms"], row["figures"]["mosec median_ms"]
     assert len(lines) == len(ways)
-    assert dict(zip(header, lines[0], strict=True))["Rate over Mosec's"] == report.figure(ours / theirs)
+    assert dict(zip(header, lines[0], strict=True))["Median over Mosec's"] == report.figure(ours / theirs)
 
 
 @pytest.mark.parametrize("call", [bytes.upper, lambda item: b"A"], ids=["right", "crossed"])
