@@ -32,6 +32,8 @@ OUTAGE_LEASES = 1.5
 LONGEST_HANG_SECONDS = 1.5
 LAG_SECONDS = 2.0
 """How long a fault waits for its task count, which lost tasks can put out of reach."""
+TRICKLE_RATE = 10
+"""Tasks a second that are sent past that. More would let an outage use up the work of later faults."""
 STALL_SECONDS = 20.0
 """With no new task started or finished for this long, plus two leases, the work has stopped."""
 FRESH_WORKERS = 2
@@ -209,7 +211,7 @@ class _Trial:
         """Keeps the workers fed until the fault is due and a task has just started."""
         self._watch()
         working: set[int] = set()
-        allowance = max(fault.after_tasks + self._backlog, self._sent + BATCH)
+        allowance: float = max(fault.after_tasks + self._backlog, self._sent + BATCH)
         moved, latest = time.monotonic(), math.inf
         while (now := time.monotonic()) - moved < self._stall_seconds:
             if pids := self._watch():
@@ -222,7 +224,7 @@ class _Trial:
                 self._send_workflow()
             else:
                 if now > latest:  # Lost tasks may have used up the backlog.
-                    allowance += 1
+                    allowance += TRICKLE_RATE * POLL_SECONDS
                 time.sleep(POLL_SECONDS)
         return None
 
