@@ -30,6 +30,12 @@ class Rollouts:
         text = self._broker.redis.get(self._broker.keys("reload", model))
         return load(Rollout, text) if text else None
 
+    def has_resigned(self, holder: str) -> bool:
+        """Whether it gave its lease up. One whose lease ran out may be alive, and come back."""
+        redis, keys = self._broker.redis, self._broker.keys
+        pipeline = redis.pipeline().zscore(keys("leases"), holder).exists(keys("reaped", holder))
+        return not any(pipeline.execute())
+
 
 class RolloutLock:
     """The right to give orders to one model's workers."""

@@ -30,4 +30,11 @@ def command(invocation: Invocation, model: str) -> None:
             f"\nInterrupted. {partly if reload.has_begun_to_switch else 'Nothing has changed.'}", err=True
         )
         sys.exit(130)
-    click.echo(f"{model} is reloaded.")
+    if reload.has_loaded:
+        click.echo(f"{model} is reloaded.")
+    else:
+        click.echo(
+            f"Warning: the new version of {model} is untested, since its workers are parked and had no room "
+            "to load it. They load it when they wake. If that fails, `status` shows why, and calls wait.",
+            err=True,
+        )

@@ -27,6 +27,8 @@ class Reload:
 
     def __init__(self, broker: Broker, model: str, say: Callable[[str], None]) -> None:
         self.has_begun_to_switch = False
+        self.has_loaded = False
+        """Whether any worker has seen the new version load."""
         self._switched: list[Holder] = []
         self._model = model
         self._say = say
@@ -54,28 +56,38 @@ class Reload:
         model, everyone = self._model, self._registry.workers(self._model)
         if not everyone:
             raise GpuWorkersError(f"{model} has no workers to reload. Start them with `gpuworkers up`.")
-        workers = [each for each in everyone if each.takes_orders and each.pool != "solo"]
-        if fixed := ", ".join(each.name for each in everyone if each not in workers):
+        if fixed := ", ".join(each.name for each in everyone if not _can_reload(each)):
             fixed = f"{fixed} cannot reload, under --pool=solo or on an older gpuworkers. Restart instead."
-        if workers:
+        if workers := [*filter(_can_reload, everyone)]:
             if fixed:
                 self._say(fixed)
-            self._rollout = replace(self._rollout, total=len(workers))
-            self._say(f"Reloading {model} on {', '.join(each.name for each in workers)}.")
-            try:
-                self._roll_out(sorted(workers, key=lambda each: (each.state == "parked", each.name)))
-            except LoadError as error:
-                self._orders.clear()
-                raise LoadError(f"{error}\n{self._go_back()}") from None
-            self._require_switched(workers)
+            self._reload(workers)
+            # One that was paused or cut off may be back by now, with the old version.
+            if late := self._unswitched([*filter(_can_reload, self._registry.workers(model))]):
+                self._reload(late)
+            self._require_switched([*workers, *late])
         if fixed:
             raise GpuWorkersError(fixed)
 
+    def _reload(self, workers: Sequence[Holder]) -> None:
+        self._rollout = replace(self._rollout, total=len(self._switched) + len(workers))
+        self._say(f"Reloading {self._model} on {', '.join(each.name for each in workers)}.")
+        try:
+            self._roll_out(sorted(workers, key=lambda each: (each.state == "parked", each.name)))
+        except LoadError as error:
+            self._orders.clear()
+            raise LoadError(f"{error}\n{self._go_back()}") from None
+
+    def _unswitched(self, workers: Sequence[Holder]) -> list[Holder]:
+        return [each for each in workers if each.id not in {other.id for other in self._switched}]
+
     def _require_switched(self, workers: Sequence[Holder]) -> None:
-        """One that was passed over may only have been out of reach."""
-        passed_over = [each.id for each in workers if each not in self._switched]
-        if names := ", ".join(each.name for each in self._registry.holders(passed_over)):
-            raise GpuWorkersError(f"{names} was out of reach, and has the old version. Run this again.")
+        silent = {each.name for each in self._unswitched(workers) if not self._rollouts.has_resigned(each.id)}
+        if silent:
+            raise GpuWorkersError(
+                f"{', '.join(sorted(silent))} fell silent, and may come back with the old version. "
+                "Run this again once `gpuworkers status` shows it, or once you know that it has died."
+            )
         if not self._switched:
             raise GpuWorkersError(f"Every worker of {self._model} stopped meanwhile. See their logs.")
 
@@ -119,6 +131,7 @@ class Reload:
         if (progress := self._follow(worker, (Stage.DONE,))) is None:
             return
         del self._orders[worker.id]
+        self.has_loaded |= progress.has_loaded
         if revert:
             self._switched.remove(worker)
         else:
@@ -128,7 +141,7 @@ class Reload:
         self._say(f"{worker.name} has switched to {_named(progress, revert)}{count}.")
 
     def _follow(self, worker: Holder, until: Collection[Stage]) -> Progress | None:
-        """Keep the orders alive until `worker` reaches one of these stages. None if it has exited."""
+        """Keep the orders alive until `worker` reaches one of these stages. None if its lease is gone."""
         order = self._orders[worker.id]
         while True:
             self._lock.renew(self._rollout, self._orders)
@@ -136,7 +149,7 @@ class Reload:
             if not records:
                 del self._orders[worker.id]
                 self._switched = [each for each in self._switched if each is not worker]
-                self._say(f"{worker.name} has stopped, and is passed over.")
+                self._say(f"{worker.name} has stopped or fallen silent, and is passed over.")
                 return None
             progress = records[0].reload
             if progress is not None and progress.order == order.id:
@@ -171,6 +184,10 @@ class Reload:
         if line not in self._said:
             self._said.add(line)
             self._say(line)
+
+
+def _can_reload(worker: Holder) -> bool:
+    return worker.takes_orders and worker.pool != "solo"
 
 
 def _named(progress: Progress, revert: bool) -> str:

@@ -43,6 +43,8 @@ class Progress:
     """A `Stage`, or one that a later release has added."""
     version: str | None = None
     """The new one."""
+    has_loaded: bool = False
+    """Whether this worker has seen the new version load. A parked one may have had no room to try."""
     detail: str | None = None
     """Why it failed."""
     needs_restart: tuple[str, ...] = ()

@@ -42,6 +42,7 @@ class _Attempt:
     old: Revision
     new: Revision | None = None
     needs_restart: tuple[str, ...] = ()
+    has_loaded: bool = False
     load_seconds: float = 0.0
     failure: str | None = None
 
@@ -186,6 +187,7 @@ class Replacement:
             model.revise(attempt.old)
             self._end(attempt, failed.message)
         elif (has_loaded and is_sound) or model.state in _WITHOUT_A_SLOT:
+            attempt.has_loaded |= has_loaded and is_sound
             self._end(attempt)
         else:
             return
@@ -229,7 +231,7 @@ class Replacement:
         elif attempt.failure:
             self._agenda.log(ERROR, f"{name} is not reloaded. {attempt.failure}")
         else:
-            self._previous, model.retries_loads = attempt.old, attempt.order.revert
+            self._previous, model.retries_loads = attempt.old, attempt.order.revert or not attempt.has_loaded
 
     def _report_a_stuck_process(self, process: Process) -> None:
         """It keeps the spare slot, so every order fails until it has gone."""
@@ -247,6 +249,7 @@ class Replacement:
                 order=attempt.order.id,
                 stage=stage,
                 version=attempt.new.model.version if attempt.new else None,
+                has_loaded=attempt.has_loaded,
                 detail=detail,
                 needs_restart=attempt.needs_restart,
             )
@@ -304,7 +307,7 @@ class Replacement:
                 attempt.load_seconds = self._agenda.now - self._since
                 self._agenda.ask(commands.MeasureSpare(process.pid, loaded.held))
             case events.Measured(pid, None) if self.state is LOADING and pid == process.pid:
-                process.was_within_slot = True
+                process.was_within_slot = attempt.has_loaded = True
                 self._enter(PREPARED, Stage.WARM)
             case events.Measured(pid, str(overrun)) if pid == process.pid:
                 failure = too_large(settings, overrun)

@@ -229,6 +229,29 @@ def test_a_drain_lets_running_work_finish_and_moves_the_replica(pair):
     assert site.cli(*job).returncode == 0
 
 
+def test_a_worker_that_falls_silent_is_named_and_fails_the_reload(site):
+    pool = Pool(site, 10, replicas=1)
+    worker = site.worker("net")
+    pool.ship("second", "slow")
+    command = site.start("reload", "net")
+    until(lambda: pool.loads("second"))
+    name = pool.workers()[0].name
+
+    worker.signal(signal.SIGSTOP)
+
+    assert command.wait() == 1 and f"{name} fell silent, and may come back" in command.output
+
+
+def test_a_version_that_no_parked_worker_had_room_to_load_is_called_untested(site):
+    pool = Pool(site, {"gib": 6, "foreign": 5 * GiB}, replicas="{min = 0, max = 1}")
+    site.await_state(site.start_worker("net"), "parked")
+    pool.ship("broken", "corrupt")
+
+    done = site.cli("reload", "net")
+
+    assert "the new version of net is untested" in done.stderr and "is reloaded" not in done.stdout
+
+
 def test_a_lone_replica_with_no_room_for_two_loses_no_call_even_to_a_bad_checkpoint(site):
     pool = Pool(site, 6, replicas=1)
     worker = site.worker("net")

@@ -155,6 +155,20 @@ def test_a_parked_worker_stays_parked_and_wakes_with_the_new_version(load):
     assert version_that_answers(world) == "2"
 
 
+def test_a_version_that_a_parked_worker_had_no_room_to_try_does_not_end_it_on_waking():
+    world = serving(replicas=Replicas(0, 1, 1), idle_timeout=0.5)
+    world.run_until(lambda: world.state.model is ModelState.PARKED)
+    first, world.room_for_two = world.state, False
+    world.ship(corrupt="raises")
+    world.give_order(switch=True)
+    assert not reach(world, Stage.DONE).has_loaded
+
+    world.send("plain")
+    world.run_for(10)
+
+    assert world.state is first and "the checkpoint is corrupt" in snapshot(world).fault
+
+
 def test_celerys_pool_restart_is_a_reload_of_one_worker(world):
     world.ship()
     world.tell(events.Restart())
