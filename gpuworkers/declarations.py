@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Generator, Mapping, Sequence, Set
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence, Set
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -30,6 +30,19 @@ class Model(Generic[M]):
 
     def __call__(self, slot: Slot) -> M:
         return self._hook(slot)
+
+
+Steps = Iterator[dict[int, Any]]
+"""For each yield of a generator, the parts by their row's place. In a batch, None is no part."""
+
+
+def _collect_parts(steps: Steps, rows: int) -> list[Any]:
+    """For each row, the list of its parts, or the first exception among them."""
+    columns: list[list[Any]] = [[] for _ in range(rows)]
+    for step in steps:
+        for place, part in step.items():
+            columns[place].append(capture(part))
+    return [next((part for part in parts if isinstance(part, Exception)), parts) for parts in columns]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -226,32 +239,31 @@ class TaskSpec:
         return self.row(value if isinstance(value, tuple) else (value,), {})
 
     def call(
-        self, task: object, model: object, rows: Sequence[tuple[Any, ...]], shared: Mapping[str, Any]
+        self,
+        task: object,
+        model: object,
+        rows: Sequence[tuple[Any, ...]],
+        shared: Mapping[str, Any],
+        collect: Callable[[Steps, int], Sequence[Any]] = _collect_parts,
     ) -> Sequence[Any]:
         """One call of the function, giving a value for each row. Without `batch` there is one row.
 
-        A generator's value is the list of its parts, or the first exception that it yields for that row.
+        For a generator, `collect` makes those values from its steps.
         """
-        if self.streams:
-            steps = list(self.steps(task, model, rows, shared))
-            columns = ([step[place] for step in steps if place in step] for place in range(len(rows)))
-            return [next((p for p in parts if isinstance(p, Exception)), parts) for parts in columns]
         returned = self._invoke(task, model, rows, shared)
+        if self.streams and isinstance(returned, Generator):  # Its decorator may have made a list of it.
+            with closing(returned):
+                return collect((self._parts_of(step, len(rows)) for step in returned), len(rows))
         return [returned] if self.batch is None else self._for_each_item(returned, len(rows))
 
-    def steps(
-        self, task: object, model: object, rows: Sequence[tuple[Any, ...]], shared: Mapping[str, Any]
-    ) -> Generator[dict[int, Any], None, None]:
-        """For each yield of a generator, the parts by their row's place. In a batch, None is no part."""
-        with closing(self._invoke(task, model, rows, shared)) as generator:
-            for step in generator:
-                if self.batch is None:
-                    yield {0: step}
-                    continue
-                if isinstance(step, tuple):  # It could as well hold one entry an output.
-                    raise TypeError(f"{self.name} must yield a list, one entry an item, and not a tuple.")
-                parts = self._for_each_item(step, len(rows))
-                yield {place: part for place, part in enumerate(parts) if part is not None}
+    def _parts_of(self, step: Any, items: int) -> dict[int, Any]:
+        if self.batch is None:
+            return {0: step}
+        if isinstance(step, tuple):  # It could as well hold one entry an output.
+            raise TypeError(f"{self.name} must yield a list, one entry an item, and not a tuple.")
+        return {
+            place: part for place, part in enumerate(self._for_each_item(step, items)) if part is not None
+        }
 
     def _invoke(
         self, task: object, model: object, rows: Sequence[tuple[Any, ...]], shared: Mapping[str, Any]

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
+from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,17 +37,12 @@ def stream(result: Any, after: int, timeout: float | None) -> Iterator[Any]:
     reader = _Reader(result, after, _run_read(result, after), timeout)
 
     def values() -> Iterator[Any]:
-        while not reader.has_ended:
-            arrival = reader.watch()
-            try:
-                parts = reader.take(arrival.result(QUIET_SECONDS))
-            except TimeoutError:
-                parts = reader.look()
-            finally:
-                arrival.cancel()
-            for part in parts:
-                result._run_read = part.run
-                yield part.value
+        with contextlib.closing(reader):
+            while not reader.has_ended:
+                arrived, _ = futures.wait([reader.watch()], QUIET_SECONDS)
+                for part in reader.take(arrived.pop().result()) if arrived else reader.look():
+                    result._run_read = part.run
+                    yield part.value
 
     return iter(_from_eager(result, after)) if isinstance(result, EagerResult) else values()
 
@@ -66,13 +62,13 @@ async def aread(
             yield Part(STORED_RUN, place, value)
         return
     reader = await asyncio.to_thread(_Reader, result, after, run, timeout)
-    while not reader.has_ended:
-        try:
-            parts = reader.take(await asyncio.wait_for(asyncio.wrap_future(reader.watch()), QUIET_SECONDS))
-        except TimeoutError:
-            parts = await asyncio.to_thread(reader.look)
-        for part in parts:
-            yield part
+    with contextlib.closing(reader):
+        while not reader.has_ended:
+            arrived, _ = await asyncio.wait([asyncio.wrap_future(reader.watch())], timeout=QUIET_SECONDS)
+            for part in (
+                reader.take(arrived.pop().result()) if arrived else await asyncio.to_thread(reader.look)
+            ):
+                yield part
 
 
 def forget(result: Any) -> None:
@@ -87,7 +83,8 @@ class _Reader:
             raise ValueError(f"after= is the number of parts that have been read, not {after!r}.")
         self.has_ended = False
         self._result, self._read, self._run, self._timeout = result, after, run, timeout
-        self._position = START
+        self._position = self._watched = START
+        self._arrival: futures.Future[list[StoredPart]] | None = None
         self._asked = time.monotonic()
         if isinstance(result, EagerResult):
             return
@@ -96,9 +93,17 @@ class _Reader:
         self._runtime = runtime_of(result.app)
         self._broker = self._runtime.connect()
 
-    def watch(self) -> Any:
-        """A future of the entries that come next."""
-        return watcher_of(self._broker).watch(str(self._result.id), self._position)
+    def watch(self) -> "futures.Future[list[StoredPart]]":
+        """A future of the entries that come next. It is kept, since a slow read outlasts a quiet spell."""
+        if self._arrival is None or self._watched != self._position:
+            self.close()
+            self._arrival = watcher_of(self._broker).watch(str(self._result.id), self._position)
+            self._watched = self._position
+        return self._arrival
+
+    def close(self) -> None:
+        if self._arrival is not None:
+            self._arrival.cancel()
 
     def take(self, entries: Sequence[StoredPart]) -> Iterator[Part]:
         for entry in entries:

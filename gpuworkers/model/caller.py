@@ -5,16 +5,16 @@ import logging
 import signal
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
 from celery.exceptions import SoftTimeLimitExceeded, TaskPredicate
 
-from ..declarations import TaskSpec
-from ..errors import DeadlineError, OutOfMemoryError
+from ..declarations import Steps, TaskSpec
+from ..errors import DeadlineError, DeviceError, OutOfMemoryError
 from ..frameworks.base import is_out_of_memory
 from ..scheduling.batching import next_batch
 from ..settings.units import format_size
@@ -22,7 +22,7 @@ from ..slot import Slot
 from ..values.capture import capture
 from .cancelling import Cancellations, Cancelled
 from .loading import adapter_for
-from .parts import PartWriter
+from .parts import PartWriter, Run
 from .work import Item
 
 logger = logging.getLogger(__name__)
@@ -67,6 +67,8 @@ class Caller:
     def run(self, call: Call, items: Sequence[Item], batch: int) -> None:
         """Give each item a value or an error."""
         name = call.spec.name
+        for item in items if self.broken else ():
+            item.error = DeviceError(f"The CUDA context is broken, after {self.broken}")
         before, self._oversized = self.limits.get(name, batch), False
         self._in_parts(call, items, batch)
         if self.limits.get(name, batch) < before:
@@ -134,14 +136,12 @@ class Caller:
         started = time.monotonic()
         try:
             shared = spec.shared(capture(items[0].keywords))
-            function = partial(self._generate if spec.streams else self._return_values, call, items, shared)
+            rows, collect = [item.row for item in items], partial(self._stream, spec, items)
+            function = partial(spec.call, call.task, self._model, rows, shared, collect)
             with _soft_limit(call.soft_limit):
                 returned = self._cancellations.interruptibly({item.tag for item in items}, function)
-            if spec.batch is not None and not spec.streams and spec.name not in self._itemwise:
-                if _may_be_outputs(returned, spec.padded_length(len(items))):
-                    return _AmbiguousShapeError()
-                self._itemwise.add(spec.name)
-            values = list(returned if call.stored_at_once or spec.streams else capture(returned))
+            self._require_itemwise(spec, returned, len(items))
+            values = list(returned if call.stored_at_once else capture(returned))
             pairs = list(zip(items, values, strict=True))
         except (Exception, Cancelled) as error:
             traceback.clear_frames(error.__traceback__)
@@ -162,29 +162,27 @@ class Caller:
             self._probe(failed)
         return None
 
-    def _return_values(self, call: Call, items: Sequence[Item], shared: Mapping[str, Any]) -> Sequence[Any]:
-        return call.spec.call(call.task, self._model, [item.row for item in items], shared)
+    def _require_itemwise(self, spec: TaskSpec, returned: Sequence[Any], items: int) -> None:
+        if spec.batch is not None and spec.name not in self._itemwise:
+            if _may_be_outputs(returned, spec.padded_length(items)):
+                raise _AmbiguousShapeError
+            self._itemwise.add(spec.name)
 
-    def _generate(self, call: Call, items: Sequence[Item], shared: Mapping[str, Any]) -> Sequence[Any]:
-        """Each item's list of parts, or its error. The generator is closed once no item wants more."""
+    def _stream(self, spec: TaskSpec, items: Sequence[Item], steps: Steps, _: int) -> Sequence[Any]:
+        """Each item's list of parts, or its error. It stops once no item wants more."""
         values: list[Any] = [[] for _ in items]
         runs = {place: self._parts.begin(item.task_id) for place, item in enumerate(items)}
-        with closing(call.spec.steps(call.task, self._model, [item.row for item in items], shared)) as steps:
-            for step in steps:
-                for place in [*runs]:
-                    if items[place].tag in self._cancellations.dropped:
-                        del runs[place]
-                    elif place in step:
-                        try:
-                            if isinstance(part := capture(step[place]), Exception):
-                                raise part
-                            runs[place].add(part)
-                            values[place].append(part)
-                        except Exception as error:
-                            values[place] = error
-                            del runs[place]
-                if not runs:
-                    break
+        for step in steps:
+            if step:
+                self._require_itemwise(spec, [*step.values()], len(items))
+            for place in [*runs]:
+                if items[place].tag in self._cancellations.dropped:
+                    del runs[place]
+                elif place in step and (error := _add(runs[place], values[place], step[place])) is not None:
+                    values[place] = error
+                    del runs[place]
+            if not runs:
+                break
         for place, run in runs.items():
             if items[place].tag not in self._cancellations.dropped:
                 run.end()
@@ -203,6 +201,20 @@ class Caller:
             self.broken = _described(after)
         if self._adapter.is_fatal(after):
             self.broken = _described(after)
+
+
+def _add(run: Run, parts: list[Any], part: Any) -> Exception | None:
+    """Returns the error that fails this item alone, if there is one."""
+    if isinstance(part, Exception):
+        return part
+    try:
+        run.add(part := capture(part))
+    except SoftTimeLimitExceeded:  # It is the whole batch's, wherever it happens to strike.
+        raise
+    except Exception as error:
+        return error
+    parts.append(part)
+    return None
 
 
 def _may_be_outputs(returned: Sequence[Any], length: int) -> bool:

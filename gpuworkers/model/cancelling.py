@@ -33,6 +33,7 @@ class Cancellations:
         self._interrupts: dict[str, int] = {}
         """By tag, the signal that was asked for, until the worker has been told that the call is out."""
         self._in_function: Set[str] = frozenset()
+        self._has_struck = False
         self._main_thread = threading.get_ident()
         signal.signal(_WAKE_SIGNAL, lambda *_: self._strike())
 
@@ -55,18 +56,24 @@ class Cancellations:
         """Call `function`, which works on these calls. Raises `Cancelled` if one of them is terminated."""
         if self._interrupts:
             self._confirm(tags)
+        self._has_struck = False
         try:
             self._in_function = tags
             if self._interrupts:
                 self._strike()
-            return function()
+            value = function()
         finally:
             self._in_function = frozenset()
+            if self._has_struck:  # At once, since preparing the others again may take longer than the grace.
+                self._confirm(frozenset())
+        if self._has_struck:  # It caught the exception, perhaps while it was at work on another call.
+            raise Cancelled
+        return value
 
     def _strike(self) -> None:
-        signals = [number for tag, number in self._interrupts.copy().items() if tag in self._in_function]
-        if signals:
-            self._in_function = frozenset()  # Once, so that its `finally` blocks run in peace.
+        in_function = self._in_function
+        if signals := [number for tag, number in self._interrupts.copy().items() if tag in in_function]:
+            self._in_function, self._has_struck = frozenset(), True  # Once, so that `finally` runs in peace.
             raise SoftTimeLimitExceeded if signal.SIGUSR1 in signals else Cancelled
 
     def _confirm(self, in_function: Set[str]) -> None:

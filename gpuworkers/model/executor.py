@@ -97,7 +97,8 @@ class Executor:
                 self._run_surrounded(work, started)
                 return False
             if task.track_started:
-                self._recorder.mark_started(task, traced, os.getpid())
+                wanted = (tag for tag in work.requests.keys() - self.dropped if not work.is_chunk(tag))
+                self._recorder.mark_started(task, [work.requests[tag] for tag in wanted], os.getpid())
             items = work.runnable
             self._call(work, items)
         if self.broken and len(items) > 1:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from celery.exceptions import TaskRevokedError, TimeoutError
 
 from gpuworkers import PayloadError, StreamRestartedError
 from gpuworkers.broker.parts import MARK, START, Written, read_parts, write_parts
+from gpuworkers.client import parts as parts_client
 from gpuworkers.testing import inline
 from tests.support.waiting import until
 
@@ -213,6 +215,21 @@ def test_parts_that_redis_has_lost_are_read_from_the_result(shared_site, shop):
     with pytest.raises(StreamRestartedError):
         next(parts)
     assert list(result.stream(timeout=60)) == [1, 2]
+
+
+def test_a_read_that_outlasts_a_quiet_spell_is_not_thrown_away(shared_site, shop, monkeypatch):
+    monkeypatch.setattr(parts_client, "QUIET_SECONDS", 0.001)
+    slowed = lambda *args: time.sleep(0.1) or read_parts(*args)  # noqa: E731
+    monkeypatch.setattr("gpuworkers.broker.parts.read_parts", slowed)
+    result = shop.script.delay([1, "wait-slow"])
+
+    async def first():
+        return await anext(result.astream(timeout=30))
+
+    assert next(result.stream(timeout=30)) == asyncio.run(first()) == 1
+    broker = shared_site.runtime.connect()
+    assert broker.redis.ttl(broker.keys("parts", result.id)) > 600
+    shared_site.release("wait-slow")
 
 
 def test_what_cannot_be_streamed_says_why(shop):

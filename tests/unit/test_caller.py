@@ -1,16 +1,21 @@
 """Each caller gets its own answer, from its own arguments, whatever the function does with its buffers."""
 
+import contextlib
+import functools
 import pickle
+import signal
+import time
 from collections import OrderedDict
 
 import numpy as np
 import pytest
-from celery import Celery
+from celery import Celery, Task
 
-from gpuworkers import GpuPool, Slot
+from gpuworkers import DeviceError, GpuPool, Slot
 from gpuworkers.broker.messages import CHUNK_HEADER
+from gpuworkers.model.cancelling import Cancellations, Cancelled
 from gpuworkers.model.executor import Executor
-from gpuworkers.model.protocol import Entry, Order
+from gpuworkers.model.protocol import Drop, Entry, Interrupted, Order
 from gpuworkers.runtime import runtime_of
 from gpuworkers.values.envelope import Packer
 
@@ -31,6 +36,7 @@ class Bench:
     def run(self, values, **kwargs):
         pack = Packer(None).pack
         request = {
+            "id": "chunk",
             "args": [[[pack(value)] for value in values]],
             "kwargs": pack(kwargs),
             CHUNK_HEADER: {"first": 0},
@@ -148,3 +154,54 @@ def test_an_exception_that_cannot_be_shown_fails_its_item_alone(how):
 
     items = Bench(function, batch=4).run([1, None, 3])
     assert [item.value or type(item.error) for item in items] == [1, UnspeakableError, 3]
+
+
+def test_a_generator_that_yields_one_entry_an_output_is_refused_and_not_dealt_out():
+    def tokens_and_scores(model, words):
+        yield [[f"{word}-token" for word in words], [0.5] * len(words)]
+
+    items = Bench(tokens_and_scores, batch=2).run(["a", "b"])
+    assert ["one entry an item" in str(item.error) for item in items] == [True, True]
+
+
+def test_a_generator_whose_decorator_makes_a_list_of_it_is_an_ordinary_function():
+    def doubled(model, numbers):
+        yield from (2 * number for number in numbers)
+
+    listed = functools.wraps(doubled)(lambda model, numbers: list(doubled(model, numbers)))
+    assert [item.value for item in Bench(listed, batch=4).run([1, 2, 3])] == [2, 4, 6]
+
+
+def test_a_call_that_its_class_tries_again_on_a_broken_context_does_not_pass_for_a_success():
+    class Retrying(Task):
+        def __call__(self, *args):
+            with contextlib.suppress(RuntimeError):
+                return super().__call__(*args)
+            return super().__call__(*args)
+
+    def breaks(model, number):
+        bench.executor._caller.broken = "an assert"
+        raise RuntimeError("an assert")
+
+    bench = Bench(breaks, base=Retrying)
+    bench.executor._recorder.reply = lambda work, tags: {}
+    (item,) = bench.run([1])
+    assert isinstance(item.error, DeviceError)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_an_interrupt_that_the_function_swallows_spoils_no_batch_mates_answer(number):
+    reports = []
+    cancellations = Cancellations(reports.append)
+
+    def forgiving():
+        try:
+            cancellations.add(Drop(["b"], interrupt_as=number))
+            time.sleep(60)
+        except BaseException:
+            return ["a fallback", "a fallback"]
+
+    with pytest.raises(Cancelled):
+        cancellations.interruptibly({"a", "b"}, forgiving)
+    assert reports == [Interrupted(["b"])]
+    assert cancellations.interruptibly({"a"}, lambda: "its own") == "its own"

@@ -2,7 +2,8 @@
 -- task id, run, index and text for each entry. Index 0 begins a run, and removes the entries of any other.
 -- Any later entry is added only straight after its predecessor. So a run that has been replaced adds
 -- nothing, and it is safe to repeat this script.
-local seconds, touched = ARGV[1], {}
+-- A run that has not ended lasts for an hour at least, so that a rerun learns how far it had got.
+local seconds, lifetimes = tonumber(ARGV[1]), {}
 go_on_when_full()
 
 for at = 2, #ARGV, 4 do
@@ -17,8 +18,8 @@ for at = 2, #ARGV, 4 do
   end
   if begins or (run == last_run and index == last_index + 1) then
     redis.call('XADD', stream, '*', 'run', run, 'index', index, 'replaced', replaced, 'text', ARGV[at + 3])
-    touched[stream] = true
+    lifetimes[stream] = index > 0 and ARGV[at + 3] == '' and seconds or math.max(seconds, 3600)
   end
 end
 
-for stream in pairs(touched) do redis.call('EXPIRE', stream, seconds) end
+for stream, lifetime in pairs(lifetimes) do redis.call('EXPIRE', stream, lifetime) end
