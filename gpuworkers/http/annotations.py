@@ -129,10 +129,8 @@ def schema_of(annotation: Any, owner: Any, roots: Roots, enclosing: tuple[Any, .
         return schemas.Object(
             inner(Any), {name: inner(hint, origin) for name, hint in hints.items()}, required
         )
-    if isinstance(fields := getattr(origin, "model_fields", None), dict):  # Pydantic's.
-        known = {field.alias or name: inner(field.annotation, origin) for name, field in fields.items()}
-        required = [field.alias or name for name, field in fields.items() if field.is_required()]
-        return schemas.PydanticModel(origin, inner(Any), known, required)
+    if isinstance(getattr(origin, "model_fields", None), dict):  # Pydantic's.
+        return schemas.PydanticModel(origin, inner(Any), lambda hint: inner(hint, origin))
     if _is_subclass(origin, Mapping):
         return schemas.Object(inner(arguments[1] if len(arguments) == 2 else Any), {})
     if origin is tuple and arguments and arguments[-1] is not ...:

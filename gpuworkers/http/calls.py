@@ -53,7 +53,7 @@ class CallRoutes:
         if found.state == states.SUCCESS:
             answer["result"] = found.value
         elif found.state in states.READY_STATES:
-            answer |= as_http_error(found.value).body
+            answer |= as_http_error(found.value, from_task=True).body
         elif overdue := found.overdue():
             raise overdue
         return json_response(answer, headers={"Cache-Control": "no-store"})

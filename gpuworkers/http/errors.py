@@ -50,7 +50,8 @@ def wrong_argument(name: str, problem: str, place: str = "") -> HttpError:
     return HttpError(422, f"Argument {name + place!r:.200}: {problem}", argument=name)
 
 
-def as_http_error(error: BaseException) -> HttpError:
+def as_http_error(error: BaseException, *, from_task: bool = False) -> HttpError:
+    """`from_task` says that the task raised it, and not the sending of the call or reading of its answer."""
     if isinstance(error, HttpError):
         return error
     kind = type(error).__name__
@@ -58,6 +59,9 @@ def as_http_error(error: BaseException) -> HttpError:
         return busy(str(error), error.retry_after, kind)
     if isinstance(error, REDIS_ERRORS):
         logger.warning("%s", error)  # It names the broker's address, which is not the caller's business.
+        if from_task:
+            message = "The task could not use Redis or a broker. The server's log says why."
+            return HttpError(_status_of(error), message, kind=kind)
         message = "The broker cannot be used just now. Try again shortly."
         return HttpError(503, message, kind="BrokerError", headers={"Retry-After": "1"})
     return HttpError(_status_of(error), _message_of(error) or kind, kind=kind)

@@ -16,6 +16,7 @@ from .errors import HttpError, as_http_error
 from .json_values import dumps
 from .request import Request
 from .results import Submitted
+from .served import is_failure_of
 
 ENDED = "end"
 """The id of the last event. An `EventSource` reconnects with it, and is then told to stop."""
@@ -89,9 +90,8 @@ class EventStream:
             else:
                 yield _last(b"end", {"result": await result.aget(seconds)})
         except Exception as error:
-            told = as_http_error(
-                (isinstance(error, exceptions.TimeoutError) and submitted.overdue()) or error
-            )
+            overdue = isinstance(error, exceptions.TimeoutError) and submitted.overdue()
+            told = as_http_error(overdue or error, from_task=is_failure_of(result, error))
             yield _last(b"failed", told.body | {"status": told.status})
 
 

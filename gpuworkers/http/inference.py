@@ -23,6 +23,7 @@ from .limits import BYTES_A_VALUE
 from .request import Request, parsed
 from .schemas import Object, Untyped
 from .served import Call, Catalog, ServedTask
+from .versions import Versions
 
 _HEADER_LENGTH = HEADER_LENGTH.lower().encode()
 
@@ -31,13 +32,10 @@ class InferenceRoutes:
     def __init__(self, runtime: Runtime, catalog: Catalog) -> None:
         self._runtime = runtime
         self._catalog = catalog
-        self._versions = {
-            served.name: (served.spec and runtime.model(served.spec.model).version) or "1"
-            for served in catalog
-        }
+        self._versions = Versions(runtime)
 
     async def infer(self, request: Request) -> Response:
-        served, version = self._named(request)
+        served = await self._named(request)
         asked = request.deadline()
         body = await request.body()
         length = request.headers.get(_HEADER_LENGTH, b"%d" % len(body))
@@ -50,17 +48,17 @@ class InferenceRoutes:
         deadline = served.deadline(message.timeout() or asked)
         calls = await parsed(len(body), calls_of, message, binary, served)
         values = await request.while_connected(_answers(served, calls, deadline))
-        return response(message, served, version, values)
+        return response(message, served, values)
 
     async def model(self, request: Request) -> Response:
-        served, version = self._named(request)
+        served = await self._named(request, to_call=False)
         result = served.result
         named = result.fields if isinstance(result, Object) else {ONLY_OUTPUT: result}
         inputs = [name for name in served.parameters if name in served.positional or name in served.required]
         return json_response(
             {
                 "name": served.name,
-                "versions": [version],
+                "versions": await self._versions.running(served),
                 "platform": "gpuworkers",
                 "inputs": [
                     describe_tensor(
@@ -77,7 +75,7 @@ class InferenceRoutes:
         )
 
     async def model_ready(self, request: Request) -> Response:
-        served, _ = self._named(request)
+        served = await self._named(request)
         return await self._readiness([served], name=served.name)
 
     async def ready(self, request: Request) -> Response:
@@ -90,12 +88,11 @@ class InferenceRoutes:
         version = metadata.version("gpuworkers")
         return json_response({"name": "gpuworkers", "version": version, "extensions": ["binary_tensor_data"]})
 
-    def _named(self, request: Request) -> tuple[ServedTask, str]:
+    async def _named(self, request: Request, *, to_call: bool = True) -> ServedTask:
         served = self._catalog[request.params["name"]]
-        version = self._versions[served.name]
-        if request.params.get("version", version) != version:
-            raise HttpError(404, f"The only version of {served.name} is {version!r}.")
-        return served, version
+        if "version" in request.params:
+            await self._versions.require(served, request.params["version"], alone=to_call)
+        return served
 
     async def _readiness(self, tasks: Iterable[ServedTask], **fields: str) -> Response:
         """The protocol says "not ready" with a 4xx. A parked worker counts, since a call would wake it."""

@@ -158,8 +158,8 @@ def _wants_bytes(schema: Schema) -> bool:
     return bool(find(schema, Bytes)) and not find(schema, FilePath)
 
 
-def response(request: InferenceRequest, served: ServedTask, version: str, values: Sequence[Any]) -> Response:
-    """`values` has the value of each call."""
+def response(request: InferenceRequest, served: ServedTask, values: Sequence[Any]) -> Response:
+    """`values` has the value of each call. There is no `model_version`, since a reply does not give one."""
     keys = values[0].keys() if isinstance(values[0], dict) else None
     if keys and all(isinstance(value, dict) and value.keys() == keys for value in values):
         columns = {str(key): [value[key] for value in values] for key in keys}
@@ -191,7 +191,7 @@ def response(request: InferenceRequest, served: ServedTask, version: str, values
                 ) from None
         outputs.append(output)
     echoed = {} if request.id is None else {"id": request.id}
-    header = dumps({"model_name": served.name, "model_version": version, **echoed, "outputs": outputs})
+    header = dumps({"model_name": served.name, **echoed, "outputs": outputs})
     if not blocks:
         return Response(header, media_type="application/json")
     headers = {HEADER_LENGTH: str(len(header))}

@@ -25,8 +25,8 @@ def media_roots(model: str, options: Mapping[str, Any]) -> Roots:
 
 
 def looks_like_location(text: str) -> bool:
-    start = text[:LONGEST_PATH]
-    return "/" in start and (_LOCATION.match(start) is not None or "/../" in start)
+    """All of it is read, since `pathlib` shortens a path of any length by dropping each `./`."""
+    return "/" in text and (_LOCATION.match(text) is not None or "/../" in text)
 
 
 def within(text: str, roots: Roots) -> Path | None:

@@ -5,14 +5,15 @@ A schema is given plain JSON values, the `bytes` of a file, or the array of a te
 
 import contextlib
 import os
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Annotated, Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from .limits import JSON_DEPTH
-from .paths import LONGEST_PATH, Roots, looks_like_location, within
+from .paths import Roots, looks_like_location, within
 
 _NUMBERS = frozenset({bool, int, float})
 _SIMPLE = _NUMBERS | {type(None)}
@@ -41,6 +42,8 @@ class Schema:
     """Its JSON Schema."""
     takes_text = False
     """Whether the text of a form's field is the value itself, and not the value's JSON."""
+    has_path = False
+    """Whether it has a `FilePath` at any depth."""
 
     def convert(self, value: Any) -> Any:
         """What the task is sent for `value`."""
@@ -50,6 +53,10 @@ class Schema:
 
     def _convert(self, value: Any) -> Any:
         raise NotImplementedError
+
+    def at(self, place: int | str) -> "Sequence[Schema]":
+        """The schemas that it has for an index of an array, or a key of an object."""
+        return ()
 
 
 class Untyped(Schema):
@@ -63,7 +70,7 @@ class Untyped(Schema):
 
     def _convert(self, value: Any, depth: int = 0) -> Any:
         kind = type(value)
-        if kind is str or (kind is bytes and len(value) <= LONGEST_PATH and b"\0" not in value):
+        if kind is str or (kind is bytes and b"\0" not in value):
             text = os.fsdecode(value)
             if looks_like_location(text) and within(text, self._roots) is None:
                 raise Mismatch(
@@ -103,12 +110,17 @@ class Scalar(Schema):
 
     def _convert(self, value: Any) -> Any:
         try:
-            return msgspec.convert(value.decode() if type(value) is bytes else value, self.annotation)
-        except UnicodeDecodeError:
-            raise Mismatch("expected text, and this is not UTF-8.") from None
+            return msgspec.convert(_as_text(value), self.annotation)
         except msgspec.ValidationError as error:
             reason = f"expected {self.expected}" if "enum" in self.document else error
             raise Mismatch(f"{reason}.") from None
+
+
+def _as_text(value: Any) -> Any:
+    try:
+        return value.decode() if type(value) is bytes else value
+    except UnicodeDecodeError:
+        raise Mismatch("expected text, and this is not UTF-8.") from None
 
 
 class Bytes(Schema):
@@ -131,14 +143,14 @@ def is_data_url(text: str) -> bool:
 
 
 class FilePath(Schema):
-    takes, expected, takes_text = frozenset({str}), "a path", True
+    takes, expected, takes_text, has_path = frozenset({str, bytes}), "a path", True, True
 
     def __init__(self, roots: Roots) -> None:
         self.document = {"type": "string", "format": "path"}
         self._roots = roots
 
     def _convert(self, value: Any) -> Any:
-        if (path := within(value, self._roots)) is None:
+        if (path := within(_as_text(value), self._roots)) is None:
             raise Mismatch(
                 "workers fetch no URLs, and read only absolute paths within the model's media_roots"
                 + ("." if self._roots else ", of which it has none.")
@@ -164,22 +176,36 @@ class Array(Schema):
             given = np.array(value, dtype=object)
             if _NUMBERS.issuperset(map(type, given.flat)):
                 array = np.array(value, dtype=self.dtype)
-                if array.dtype.kind == "f" and np.isfinite(array).all():
+                may_round = self.dtype is not None
+                is_finite = array.dtype.kind == "f" and np.isfinite(array).all()
+                if is_finite and (may_round or keeps_integers(array, given)):
                     return array
                 if array.dtype.kind in "biu" and np.array_equal(array, given):
                     return array
         raise Mismatch(f"expected {self.expected}: lists of equal length, with values that fit the type.")
 
 
+def keeps_integers(array: NDArray[Any], given: NDArray[Any]) -> bool:
+    """Whether `array` has each integer of the objects in `given` exactly. NumPy rounds them among floats."""
+    if array.dtype.kind != "f":
+        return True
+    large = np.abs(array.astype(np.float64)) >= 2**53
+    pairs = zip(given[large], array[large].tolist(), strict=True)
+    return all(int(each) == kept for each, kept in pairs if isinstance(each, int | np.integer))
+
+
 class List(Schema):
     takes, expected = frozenset({list}), "an array"
 
     def __init__(self, item: Schema) -> None:
-        self.item = item
+        self.item, self.has_path = item, item.has_path
         self.document = {"type": "array", "items": item.document}
 
     def _convert(self, value: Any) -> Any:
         return _convert_members((place, self.item, member) for place, member in enumerate(value))
+
+    def at(self, place: int | str) -> Sequence[Schema]:
+        return [self.item] if isinstance(place, int) else ()
 
 
 class Tuple(Schema):
@@ -187,6 +213,7 @@ class Tuple(Schema):
 
     def __init__(self, items: Sequence[Schema]) -> None:
         self._items, count = items, len(items)
+        self.has_path = any(item.has_path for item in items)
         self.expected = f"an array of {count}"
         documents = [item.document for item in items]
         self.document = {"type": "array", "prefixItems": documents, "minItems": count, "maxItems": count}
@@ -196,6 +223,9 @@ class Tuple(Schema):
             raise Mismatch(f"expected {self.expected}, not of {len(value)}.")
         return _convert_members(zip(range(len(value)), self._items, value, strict=True))
 
+    def at(self, place: int | str) -> Sequence[Schema]:
+        return self._items[place : place + 1] if isinstance(place, int) else ()
+
 
 class Object(Schema):
     """`fields` have schemas of their own, and `other` is that of any other key."""
@@ -204,6 +234,8 @@ class Object(Schema):
 
     def __init__(self, other: Schema, fields: Mapping[str, Schema], required: Sequence[str] = ()) -> None:
         self.fields, self._other, self._required = fields, other, required
+        self._by_key = fields
+        self.has_path = any(each.has_path for each in (other, *fields.values()))
         properties = {name: field.document for name, field in fields.items()}
         self.document = {"type": "object"} | (
             {"properties": properties, "required": [*required]}
@@ -215,23 +247,49 @@ class Object(Schema):
         for name in self._required:
             if name not in value:
                 raise Mismatch(f"the key {name!r} is missing.")
-        members = ((key, self.fields.get(key, self._other), member) for key, member in value.items())
+        members = ((key, self._by_key.get(key, self._other), member) for key, member in value.items())
         return dict(zip(value, _convert_members(members), strict=True))
+
+    def at(self, place: int | str) -> Sequence[Schema]:
+        return [self._by_key.get(place, self._other)] if isinstance(place, str) else ()
 
 
 class PydanticModel(Object):
-    """The model's own rules are checked too, so that a caller who breaks one hears which."""
+    """The model's own rules are checked too, so that a caller who breaks one hears which.
 
-    def __init__(
-        self, model: Any, other: Schema, fields: Mapping[str, Schema], required: Sequence[str]
-    ) -> None:
+    A field's schema holds under each of its names, since the model's settings say which of them it reads.
+    """
+
+    def __init__(self, model: Any, other: Schema, schema_of: Callable[[Any], Schema]) -> None:
+        fields, required, names, aliases = {}, [], [], []
+        self._nested_paths = []
+        for name, field in model.model_fields.items():
+            schema, keys = schema_of(field.annotation), []
+            for alias in getattr(field.validation_alias, "choices", [field.validation_alias]):
+                steps = getattr(alias, "path", [alias])
+                if len(steps) == 1:
+                    keys.append(steps[0] or field.alias or name)
+                elif schema.has_path:
+                    self._nested_paths.append((alias, schema))
+            if keys:
+                fields[keys[0]] = schema
+                required += keys[:1] if field.is_required() else []
+            names += [(name, schema), (field.alias or name, schema)]
+            aliases += [(key, schema) for key in keys]
         super().__init__(other, fields, required)
         self._model = model
+        self._required = ()  # Pydantic knows which names will do.
+        # Where two fields share a key, a path wins, and then the field that has it as its alias.
+        self._by_key = dict(sorted(names + aliases, key=lambda pair: pair[1].has_path))
+        self.has_path = any(each.has_path for each in self._by_key.values())
 
     def _convert(self, value: Any) -> Any:
         from pydantic import ValidationError
 
         converted = super()._convert(value)
+        for alias, schema in self._nested_paths:
+            if type(found := alias.search_dict_for_path(value)) in _NAMES:
+                _convert_members([(".".join(map(str, alias.path)), schema, found)])
         try:
             self._model.model_validate(converted)
         except ValidationError as error:
@@ -261,7 +319,7 @@ class Constrained(Schema):
     """`Annotated[..., msgspec.Meta(...)]`. `base` is the type of what `inner` gives."""
 
     def __init__(self, inner: Schema, base: type, constraints: Sequence[msgspec.Meta]) -> None:
-        self.inner = inner
+        self.inner, self.has_path = inner, inner.has_path
         self._annotation = Annotated[base, *constraints]
         self.takes, self.expected, self.takes_text = inner.takes, inner.expected, inner.takes_text
         self.document = msgspec.json.schema(self._annotation) | inner.document
@@ -272,10 +330,13 @@ class Constrained(Schema):
         except msgspec.ValidationError as error:
             raise Mismatch(f"{error}.") from None
 
+    def at(self, place: int | str) -> Sequence[Schema]:
+        return self.inner.at(place)
+
 
 class Union(Schema):
     """The first member that fits. A file prefers `bytes`, and so does a `data:` URL. Other text is a path
-    if a member is one, and is base64 only if no member takes it as text."""
+    wherever a member has one, at any depth, and is base64 only if no member takes it as text."""
 
     def __init__(self, members: Sequence[Schema]) -> None:
         self.members = members
@@ -284,8 +345,10 @@ class Union(Schema):
         self.expected = ", or ".join(dict.fromkeys(member.expected for member in members))
         self.document = {"anyOf": [member.document for member in members]}
         self._binary = [member for member in members if find(member, Bytes)]
-        self._paths = [member for member in members if isinstance(member, FilePath)]
+        self._paths = [member for member in members if find(member, FilePath)]
         self._others = [member for member in members if member not in self._binary]
+        self._others.sort(key=lambda member: not member.has_path)
+        self.has_path = any(member.has_path for member in members)
 
     def _convert(self, value: Any) -> Any:
         kind = type(value)
@@ -296,8 +359,33 @@ class Union(Schema):
         )
         for member in first:
             with contextlib.suppress(Mismatch):
-                return member.convert(value)
-        return last.convert(value)
+                return self._convert_as(member, value)
+        return self._convert_as(last, value)
+
+    def _convert_as(self, member: Schema, value: Any) -> Any:
+        converted = member.convert(value)
+        return _with_paths(self.members, converted) if self.has_path else converted
+
+    def at(self, place: int | str) -> Sequence[Schema]:
+        return [schema for member in self.members for schema in member.at(place)]
+
+
+def _with_paths(alternatives: Sequence[Schema], value: Any) -> Any:
+    """Make a path of each text that any alternative takes for one. The task cannot tell which was meant."""
+    alternatives = [each for each in alternatives if each.has_path]
+    if type(value) is str:
+        path = next(filter(None, (find(each, FilePath) for each in alternatives)), None)
+        return path.convert(value) if path else value
+    if not alternatives or type(value) not in (list, dict):
+        return value
+    checked = value.copy()
+    for place, member in enumerate(value) if type(value) is list else value.items():
+        try:
+            checked[place] = _with_paths([inner for each in alternatives for inner in each.at(place)], member)
+        except Mismatch as mismatch:
+            mismatch.place = _step(place) + mismatch.place
+            raise
+    return checked
 
 
 def find(schema: Schema, *kinds: type) -> Any:

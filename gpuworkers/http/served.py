@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -13,6 +14,7 @@ from celery.result import EagerResult
 from ..declarations import TaskSpec
 from ..errors import ConfigError, DeadlineError, PayloadError, suggest
 from ..runtime import Runtime
+from ..upstream.backend import is_waiting
 from ..values.envelope import MARK
 from .annotations import item_of, schema_of
 from .errors import HttpError, as_http_error, wrong_argument
@@ -22,6 +24,8 @@ from .schemas import List, Mismatch, Schema
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _RESERVED_KEYWORDS = (MARK, "__type__")
+_WORKERS_NOTE = "In the worker:"
+"""Starts the note that a live call's exception has, if the task raised it."""
 
 
 class Call(NamedTuple):
@@ -103,11 +107,10 @@ class ServedTask:
     async def answer(self, call: Call, deadline: float | None) -> Any:
         """The task's value. Cancelling this cancels the call."""
         try:
-            if self.spec is None:
-                return await self._answer_ordinary(call, deadline)
-            calls = self.task.using(deadline=deadline)
             # A live call runs to its end once it has started, where a revoke stops a generator.
-            return await (calls.acall if self.streams else calls.ainfer)(*call.args, **call.kwargs)
+            if self.spec is None or self.streams:
+                return await self._answer_ordinary(call, deadline)
+            return await self.task.using(deadline=deadline).ainfer(*call.args, **call.kwargs)
         except Exception as error:
             raise self.explain(call, error) from None
 
@@ -118,7 +121,8 @@ class ServedTask:
 
     def explain(self, call: Call, error: Exception) -> HttpError:
         """An error from `cost` is the caller's doing. Looking only now spares good calls a second `cost`."""
-        told = as_http_error(error)
+        from_worker = any(note.startswith(_WORKERS_NOTE) for note in getattr(error, "__notes__", ()))
+        told = as_http_error(error, from_task=from_worker or self.task.app.conf.task_always_eager)
         if told.status == 500 and self.spec is not None and self.spec.cost is not None:
             first = self.positional[0]
             try:
@@ -130,19 +134,19 @@ class ServedTask:
         return told
 
     async def _answer_ordinary(self, call: Call, deadline: float | None) -> Any:
-        result = await asyncio.to_thread(self.send, call, deadline)
-        if isinstance(result, EagerResult):
-            return result.get()
-        limit = asyncio.timeout(deadline)
+        task_id, result, limit = str(uuid.uuid4()), None, asyncio.timeout(deadline)
         try:
             async with limit:
-                return await result.aget()
+                result = await asyncio.to_thread(self.send, call, deadline, task_id)
+                return result.get() if isinstance(result, EagerResult) else await result.aget()
         except asyncio.CancelledError:
-            self.revoke_soon(result.id)
+            self.revoke_soon(task_id)
             raise
-        except TimeoutError:
+        except Exception as error:
             if limit.expired():
                 raise DeadlineError(f"{self.name} gave no answer within {deadline:g} s.") from None
+            if result is not None and is_failure_of(result, error):
+                raise as_http_error(error, from_task=True) from None
             raise
 
     def revoke_soon(self, task_id: str) -> None:
@@ -151,6 +155,11 @@ class ServedTask:
                 self.task.app.control.revoke(task_id)
 
         asyncio.get_running_loop().run_in_executor(None, revoke)
+
+
+def is_failure_of(result: Any, error: Exception) -> bool:
+    """Whether `error` is what the task ended with, and not a fault in reading that. It does not block."""
+    return (isinstance(result, EagerResult) or not is_waiting(result)) and result.result is error
 
 
 def _as_callers_see_them(spec: TaskSpec) -> dict[str, tuple[Any, Callable[..., Any]]]:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .json_values import dumps
-from .schemas import Array, Mismatch
+from .schemas import Array, Mismatch, keeps_integers
 
 BYTES = "BYTES"
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -74,11 +74,19 @@ def _shaped(array: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
 
 
 def to_tensor(values: Sequence[Any]) -> NDArray[Any]:
-    """One row for each value. Where the rows are not all numbers or texts in one shape, each is its JSON."""
+    """One row for each value. Where the rows are not all numbers or texts in one shape, each is its JSON.
+
+    So it is where no one datatype holds all the numbers exactly.
+    """
     with contextlib.suppress(ValueError, TypeError):
         if all(type(each) is np.ndarray or isinstance(each, np.generic) for each in values):
             stacked = np.stack(values)
-            if stacked.dtype.newbyteorder("<") in DATATYPES:
+            is_exact = all(
+                keeps_integers(stacked[row, ...], np.asarray(each).astype(object))
+                for row, each in enumerate(values)
+                if each.dtype.kind in "iu" and stacked.dtype.kind == "f"
+            )
+            if is_exact and stacked.dtype.newbyteorder("<") in DATATYPES:
                 return stacked.astype(stacked.dtype.newbyteorder("<"), copy=False)
         if not any(map(np.ma.isMaskedArray, values)):
             objects = np.array(values, dtype=object)
@@ -86,7 +94,7 @@ def to_tensor(values: Sequence[Any]) -> NDArray[Any]:
                 return objects
             if all(isinstance(each, int | float | np.number | np.bool_) for each in objects.ravel()):
                 numbers = np.array(values)
-                if numbers.dtype in DATATYPES:
+                if numbers.dtype in DATATYPES and keeps_integers(numbers, objects):
                     return numbers
     return np.array([dumps(each) for each in values], dtype=object)
 

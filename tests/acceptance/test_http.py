@@ -72,6 +72,16 @@ def spell(model, word: str, until: str = "."):
     finally:
         note("spelt", word=word)
 
+@gpu.task(model=ranker, name="cached")
+def cached(model):
+    import redis
+    raise redis.ConnectionError("The cache at inside:6379 is away.")
+
+@gpu.task(model=ranker, name="cached_parts")
+def cached_parts(model):
+    yield "a"
+    cached()
+
 @gpu.task(model=absent, name="unserved")
 def unserved(model):
     return None
@@ -142,6 +152,18 @@ def test_a_failure_is_told_without_a_traceback_at_once_and_later(pool):
     assert (answer.status_code, answer.json()) == (500, told)
     location = submit(pool.http, "double", x=[-1])
     assert ending(pool.http, location) == {"id": location.split("/")[-1], "state": "FAILURE", **told}
+
+
+def test_a_tasks_own_redis_error_is_its_failure_and_no_outage_of_the_broker(pool):
+    for task in ("cached", "cached_parts"):
+        answer = pool.http.post(f"/tasks/{task}")
+        assert (answer.status_code, answer.json()["type"]) == (500, "ConnectionError")
+        assert "inside" not in answer.text
+        assert ending(pool.http, submit(pool.http, task)).items() >= answer.json().items()
+        *_, last = events_of(pool.http.post(f"/tasks/{task}", headers=EVENTS))
+        assert last.data == answer.json() | {"status": 500}
+    assert pool.http.post("/tasks/spell", json={"word": "hi"}).json() == {"result": ["h", "i"]}
+    assert pool.http.get("/v2/models/cached").json()["versions"] == ["1"]
 
 
 def test_a_waiting_call_can_be_revoked_and_no_other_task_can_be_seen(pool):

@@ -103,6 +103,11 @@ gpu.task(model=rooted, name="rooted.read", prepare=_open)(reader)
 gpu.task(model=plain, name="plain.read", prepare=_open)(reader)
 
 
+@gpu.task(model=rooted, name="rooted.open")
+def open_file(model, source: str | Path):
+    received.append(source)
+
+
 @gpu.task(model=plain, name="shop.make")
 def make(model, what: str):
     return {

@@ -201,15 +201,18 @@ def test_a_result_with_no_form_in_json_says_so(http):
         ("overloaded", 429, {"error": "Too many.", "type": "OverloadedError"}),
         (
             "broker",
-            503,
-            {"error": "The broker cannot be used just now. Try again shortly.", "type": "BrokerError"},
+            500,
+            {
+                "error": "The task could not use Redis or a broker. The server's log says why.",
+                "type": "BrokerError",
+            },
         ),
     ],
 )
 def test_a_failure_has_its_status_and_no_traceback(http, how, status, body):
     answer = http.post("/tasks/fail", json={"how": how})
     assert (answer.status_code, answer.json()) == (status, body)
-    assert answer.headers.get("Retry-After") == {429: "3", 503: "1"}.get(status)
+    assert answer.headers.get("Retry-After") == {429: "3"}.get(status)
 
 
 def test_the_openapi_document_describes_what_callers_send(http):

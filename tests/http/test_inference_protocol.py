@@ -1,11 +1,19 @@
 """The Open Inference Protocol's messages, as `tritonclient` writes and reads them."""
 
+import asyncio
+import json
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from tritonclient.http import InferenceServerClient, InferInput, InferRequestedOutput
 from tritonclient.utils import np_to_triton_dtype
 
-from gpuworkers.http.tensors import DTYPES
+from gpuworkers.http import versions
+from gpuworkers.http.schemas import Array, Mismatch
+from gpuworkers.http.tensors import DTYPES, to_tensor
+from gpuworkers.runtime import runtime_of
+from tests.http import shop
 from tests.http.shop import received
 
 HEADER = "Inference-Header-Content-Length"
@@ -119,3 +127,61 @@ def test_a_models_metadata_comes_from_its_annotations(http):
         "shape": [-1, -1],
     }
     assert http.get("/v2/models/measure/versions/2").status_code == 404
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [[2**53 + 1, 0.5]],
+        [2**53 + 1, 0.5],
+        [[2**63 + 1, -1]],
+        [[np.int64(2**53 + 1), 0.5]],
+        [np.int64(2**53 + 1), np.float32(0.5)],
+        [np.array(2**53 + 1), np.array(0.5)],
+        [np.array([2**63 + 1], np.uint64), np.array([-1])],
+    ],
+)
+def test_numbers_that_no_datatype_holds_exactly_come_as_json(values):
+    expected = json.loads(json.dumps(values, default=lambda each: each.tolist()))
+    assert [json.loads(each) for each in to_tensor(values)] == expected
+
+
+def test_mixed_numbers_are_floats_only_where_that_loses_nothing():
+    for values in ([2**60, np.nan], [np.array(2**60), np.array(np.nan)]):
+        np.testing.assert_array_equal(to_tensor(values), np.array([2.0**60, np.nan]), strict=True)
+    assert Array(None).convert([2**60, 0.5]).tolist() == [2**60, 0.5]
+    with pytest.raises(Mismatch):
+        Array(None).convert([2**53 + 1, 0.5])
+
+
+def test_versions_follow_the_workers_through_a_reload_and_no_answer_claims_one(http, monkeypatch):
+    running, readings = ["a"], []
+
+    def workers(model):
+        with pytest.raises(RuntimeError, match="no running event loop"):
+            asyncio.get_running_loop()
+        readings.append(model)
+        return [SimpleNamespace(version=each) for each in running]
+
+    def seen():
+        listed = http.get("/v2/models/echo").json()["versions"]
+        calls = (http.post(f"/v2/models/echo/versions/{each}/infer", json={}) for each in "ab")
+        return listed, [answer.status_code for answer in calls]
+
+    answer = http.post("/v2/models/echo/versions/1/infer", json={"inputs": [tensor("value")]})
+    assert answer.json().keys() == {"model_name", "outputs"}
+    monkeypatch.setattr(versions, "FRESH_SECONDS", 0)
+    monkeypatch.setattr(versions, "Registry", lambda _: SimpleNamespace(workers=workers))
+    monkeypatch.setattr(runtime_of(shop.app), "connect", lambda: None)
+    shop.app.conf.task_always_eager = False  # `inline` puts it back.
+    # An empty request gets 422 once its version is accepted.
+    assert seen() == (["a"], [422, 404])
+    running[:] = ["b", "a"]
+    assert seen() == (["a", "b"], [409, 409])
+    running[:] = ["b", "b"]
+    assert seen() == (["b"], [404, 422])
+    running.clear()
+    assert seen() == ([], [404, 404])
+    monkeypatch.setattr(versions, "FRESH_SECONDS", 3600)
+    readings.clear()
+    assert (seen(), readings) == (([], [404, 404]), [])

@@ -1,0 +1,114 @@
+"""However a parameter takes a path, and however a caller sends one, it is held to `media_roots`."""
+
+from pathlib import Path
+from typing import Annotated, Any, TypedDict
+
+import pytest
+from msgspec import Meta
+from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field
+
+from gpuworkers.http.annotations import schema_of
+from gpuworkers.http.schemas import Mismatch
+from tests.http.shop import received
+from tests.http.test_inference_protocol import infer, texts
+
+INSIDE = "/srv/media/a.jpg"
+
+
+class File(TypedDict):
+    count: int
+    source: Path
+
+
+class Text(TypedDict):
+    source: str
+
+
+class Prompt(TypedDict):
+    prompt: str
+
+
+class Job(BaseModel):
+    model_config = ConfigDict(populate_by_name=True)
+
+    source: Path | None = Field(None, alias="src")
+    mask: Path | None = Field(None, alias="shown", validation_alias="read")
+    font: Path | None = Field(
+        None, validation_alias=AliasChoices("one", AliasPath("two"), AliasPath("in", 0))
+    )
+
+
+class Needed(BaseModel):
+    source: Path = Field(validation_alias=AliasChoices("src", "file"))
+
+
+def convert(annotation, value):
+    return schema_of(annotation, convert, (Path("/srv/media"),)).convert(value)
+
+
+@pytest.mark.parametrize("sent", [str, str.encode])
+@pytest.mark.parametrize(
+    ("annotation", "around"),
+    [
+        (Path, lambda it: it),
+        (str | Path, lambda it: it),
+        (list[str] | list[Path], lambda it: [it]),
+        (list[list[str]] | list[list[str | Path]] | None, lambda it: [[it]]),
+        (list[str] | Annotated[list[Path], Meta(max_length=1)], lambda it: [it, it]),
+        (tuple[int, str] | tuple[str, Path], lambda it: [1, it]),
+        (dict[str, str] | dict[str, Path], lambda it: {"a": it}),
+        (Text | File, lambda it: {"source": it}),
+    ],
+)
+def test_text_is_a_path_wherever_any_member_of_a_union_has_one(annotation, around, sent):
+    assert convert(annotation, around(sent(INSIDE))) == around(Path(INSIDE))
+    for outside in ("/srv/outside.txt", "a.jpg"):
+        with pytest.raises(Mismatch, match="media_roots"):
+            convert(annotation, around(sent(outside)))
+
+
+def test_the_other_members_of_a_union_still_take_what_is_no_path():
+    assert convert(list[Path] | list[int], [1]) == [1]
+    assert convert(list[Path] | list[bytes], [b"\xff"]) == [b"\xff"]
+    assert convert(File | Prompt, {"prompt": "/help"}) == {"prompt": "/help"}
+
+
+def test_a_body_an_upload_and_a_binary_tensor_are_checked_as_paths(http):
+    def send(path):
+        yield http.post("/tasks/rooted.open", content=path, headers={"Content-Type": "text/plain"})
+        yield http.post("/tasks/rooted.open", files={"source": path})
+
+    assert [answer.status_code for answer in send(b"/srv/outside.txt")] == [422, 422]
+    with pytest.raises(AssertionError, match="media_roots"):
+        infer(http, "rooted.open", {"source": texts(b"/srv/outside.txt")})
+    assert [answer.status_code for answer in send(INSIDE.encode())] == [200, 200]
+    infer(http, "rooted.open", {"source": texts(INSIDE.encode())})
+    assert received == [Path(INSIDE)] * 3
+
+
+@pytest.mark.parametrize("sent", [str, str.encode])
+@pytest.mark.parametrize(
+    "text",
+    ["sub/" + "./" * 2100 + "../../outside.txt", "/" * 5000 + "outside.txt", " " * 5000 + "file:/a"],
+    ids=["dots", "slashes", "spaces"],
+)
+def test_an_unannotated_value_is_checked_whatever_its_length(text, sent):
+    with pytest.raises(Mismatch, match="annotate this parameter"):
+        convert(Any, sent(text))
+    assert convert(Any, sent("and/or " * 1000)) == sent("and/or " * 1000)
+
+
+@pytest.mark.parametrize("key", ["source", "src", "mask", "shown", "read", "font", "one", "two", "in"])
+def test_a_pydantic_path_is_checked_under_each_of_its_names(key):
+    def given(path):
+        return {key: [path] if key == "in" else path}
+
+    assert convert(Job, given(INSIDE)).keys() == {key}
+    with pytest.raises(Mismatch, match="media_roots"):
+        convert(Job, given("a.jpg"))
+
+
+def test_a_required_pydantic_field_may_come_under_any_name_that_the_model_reads():
+    assert convert(Needed, {"file": INSIDE}) == {"file": Path(INSIDE)}
+    with pytest.raises(Mismatch, match="required"):
+        convert(Needed, {})
