@@ -17,7 +17,8 @@ T = TypeVar("T")
 RETRY_SECONDS = 0.25
 OUTAGES = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError, OperationalError)
 """Errors that pass once Redis is back."""
-_REFUSALS = ("NOPERM", "ACL failure", "MISCONF", "NOREPLICAS", "MASTERDOWN", "BUSY ")
+_PASSING = ("UNBLOCKED", "MASTERDOWN", "BUSY ")
+_REFUSALS = ("NOPERM", "ACL failure", "MISCONF", "NOREPLICAS", *_PASSING)
 """Replies that every command would get, until an operator or a failover mends the server."""
 
 
@@ -40,6 +41,12 @@ def is_outage(error: BaseException | None) -> bool:
     if isinstance(error, exceptions.ResponseError) and not isinstance(error, OUTAGES):
         return isinstance(error, exceptions.NoPermissionError) or any(w in str(error) for w in _REFUSALS)
     return isinstance(error, OUTAGES) and not is_full(error)
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether it is an outage that ends with no operator, as a restart or a failover does."""
+    is_reply = isinstance(error, exceptions.ResponseError)
+    return isinstance(error, OUTAGES) or (is_reply and any(word in str(error) for word in _PASSING))
 
 
 def through_outage(

@@ -129,7 +129,7 @@ class Chunk:
             if not self.count:
                 self._kwargs, self.kwargs_label = encode(packer.pack_call((), kwargs)[1]), brief(kwargs)
             packed = list(map(packer.pack, row))
-            kept = packed if is_immutable(packed) and not self.terms.pickled else encode(packed)
+            kept = packed if _is_plain(packed) and not self.terms.pickled else encode(packed)
         except BaseException:
             packer.keep_parts(parts)
             raise
@@ -156,6 +156,14 @@ class Chunk:
 
     def fail(self, error: BaseException) -> Answers:
         return self.answer(self.first, (Failure.apart(error) for _ in range(self.count)))
+
+
+def _is_plain(row: list[Any]) -> bool:
+    """Whether it can neither change nor fail to encode. Python refuses to write an integer of many digits."""
+    for value in row:
+        if type(value) is int and value.bit_length() > 64:
+            return False
+    return is_immutable(row)
 
 
 class Chunker:

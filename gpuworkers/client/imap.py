@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..broker.connection import explained
 from ..broker.keys import BULK_PRIORITY
-from ..broker.outage import OUTAGES, through_outage
+from ..broker.outage import is_passing, through_outage
 from ..declarations import TaskSpec
 from ..runtime import Runtime
 from .calls import is_pickled, tenant_of
@@ -154,7 +154,7 @@ class _Window:
 
     def _surviving(self, step: Callable[[], T]) -> T:
         with explained(self._address):
-            return through_outage(step, self._in_flight.interrupt, lambda error: isinstance(error, OUTAGES))
+            return through_outage(step, self._in_flight.interrupt, is_passing)
 
     def _keep_alive(self) -> None:
         while not self._closed.wait(self._in_flight.renewal_seconds):

@@ -21,6 +21,7 @@ from ..errors import PayloadError
 from ..runtime import Runtime
 from .calls import max_waiting
 from .chunk import Answers, Chunk, Failure, outcomes_of
+from .producer import in_rounds
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +93,8 @@ class InFlight:
             sent = [chunk for chunk in chunks if self._chunks.pop(chunk.first, None)]
             if not sent:
                 return
-            removed = self._stream.withdraw(_messages_of(sent))
+            rounds = in_rounds(_messages_of(sent), lambda _: 0)
+            removed = [gone for together in rounds for gone in self._stream.withdraw(together)]
         self._payloads.keep(_payloads_of([c for c, gone in zip(sent, removed, strict=True) if gone]), 0)
         self._payloads.keep(_payloads_of(sent), GRACE_SECONDS)
         for chunk, gone in zip(sent, removed, strict=True):
@@ -126,6 +128,7 @@ class InFlight:
         if not (chunks := [chunk for chunk in chunks if not chunk.done]):
             return 0
         replaced = _messages_of(chunks)
+        chunks = [chunk for chunk in chunks if chunk.outgoing or self._can_encode(chunk)]
         parcels = list(map(self._parcel, chunks))
         self._chunks.update({chunk.first: chunk for chunk in chunks})
         workers = self._stream.send(parcels, replaced, counting)
@@ -136,14 +139,23 @@ class InFlight:
                 self._deliver(chunk.fail(parcel.refusal))
         return workers
 
+    def _can_encode(self, chunk: Chunk) -> bool:
+        """If not, it fails, and the other chunks of its round go on."""
+        try:
+            chunk.outgoing = self._outgoing(chunk)
+        except Exception as error:
+            if isinstance(error, REDIS_ERRORS):
+                raise
+            self._deliver(chunk.fail(error))
+        return chunk.outgoing is not None
+
     def _accepted(self) -> list[Chunk]:
         return [chunk for chunk in self._chunks.copy().values() if chunk.accepted]
 
     def _parcel(self, chunk: Chunk) -> Parcel:
         seconds = self._stream.seconds
-        if chunk.outgoing is None:
-            chunk.outgoing = self._outgoing(chunk)
-        elif chunk.accepted:
+        assert chunk.outgoing is not None
+        if chunk.accepted:
             with suppress(PayloadError):  # The worker that misses it will say so.
                 self._payloads.restore(chunk.packer, seconds)
             return Parcel(chunk.spec.model, replace(chunk.outgoing, max_waiting=None), None, seconds)
@@ -184,7 +196,9 @@ class InFlight:
         everything = self._interrupted or not self._stream.seems_intact
         with self._sending:
             doubted, self._to_resend = self._to_resend, set()
-            self._send([chunk for chunk in self._accepted() if everything or chunk in doubted], None)
+            again = (chunk for chunk in self._accepted() if everything or chunk in doubted)
+            for together in in_rounds(again, lambda chunk: chunk.packer.size):
+                self._send(together, None)
             if everything:
                 self._stream.seems_intact, self._interrupted = True, False
 

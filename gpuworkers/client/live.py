@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..broker.connection import REDIS_ERRORS, explanation
-from ..broker.outage import OUTAGES, RETRY_SECONDS
+from ..broker.outage import RETRY_SECONDS, is_passing
 from ..declarations import TaskSpec
 from ..errors import BrokerError, GpuWorkersError
 from ..runtime import Runtime
@@ -152,7 +152,7 @@ class LiveCalls:
             return bool(in_flight.receive(RECEIVE_SECONDS))
         except REDIS_ERRORS as error:
             in_flight.interrupt(error)
-            if not isinstance(error, OUTAGES):
+            if not is_passing(error):
                 in_flight.fail(BrokerError(explanation(error, self._runtime.connect().address)))
         except Exception as error:
             in_flight.fail(error)

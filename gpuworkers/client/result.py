@@ -29,6 +29,8 @@ FIRST_POLL_SECONDS = 0.01
 LONGEST_POLL_SECONDS = 1.0
 LOOK_SECONDS = 1.0
 """How long the backend has to say whether a result is there already, however short the timeout."""
+DEADLINE_LOOK_SECONDS = 0.1
+"""The same, for a wait that began before the call's deadline."""
 
 _PLAIN_OPTIONS = frozenset({"propagate", "disable_sync_subtasks", "interval"})
 
@@ -55,7 +57,9 @@ class _Limit:
 
     def left_for_a_look(self) -> float | None:
         left = self.left()
-        return left and max(left, self._started + LOOK_SECONDS - time.monotonic())
+        is_racing = self._deadline is not None and self._deadline.at > self._started
+        patience = DEADLINE_LOOK_SECONDS if is_racing else LOOK_SECONDS
+        return left and max(left, self._started + patience - time.monotonic())
 
     def error(self) -> Exception:
         if self._deadline is not None:
@@ -84,7 +88,7 @@ class GpuResult(_Streaming, AsyncResult, Generic[R]):
         """Celery's, but at the call's deadline it raises `DeadlineError`, even if no worker lives."""
         limit = _Limit(timeout, self._deadline)
         is_plain = not more and _PLAIN_OPTIONS.issuperset(options) and self.parent is None
-        if is_plain and timeout != 0 and not self.ignored and isinstance(self.backend, RedisBackend):
+        if is_plain and timeout != 0 and not self.ignored and self._may_listen():
             if options.get("disable_sync_subtasks", True):
                 assert_will_not_block()
             self._listen(limit)
@@ -130,6 +134,14 @@ class GpuResult(_Streaming, AsyncResult, Generic[R]):
     def timings(self) -> Timings | None:
         """Where the call's time went. None while it is unfinished, or if none were stored."""
         return timings_of(self)
+
+    def _may_listen(self) -> bool:
+        """Celery has subscribed to an ordinary task's result already, and its messages must be read."""
+        backend = self.backend
+        return (
+            isinstance(backend, RedisBackend)
+            and backend.get_key_for_task(self.id) not in backend.result_consumer.subscribed_to
+        )
 
     def _listen(self, limit: _Limit) -> None:
         """Wait until it has ended. If Redis fails, and there is no deadline to keep, Celery takes over."""

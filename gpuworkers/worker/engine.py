@@ -50,7 +50,7 @@ from .spare_keeper import SpareKeeper
 from .state import WorkerState
 from .task import Task
 from .task_events import TaskEvents
-from .transitions import ModelState, TaskState
+from .transitions import ModelState
 
 logger = logging.getLogger(__name__)
 
@@ -131,7 +131,7 @@ class Engine:
         """Revoke each held task whose Celery request `matches`."""
 
         def revoke() -> None:
-            held = self._state.tasks(TaskState.FETCHED, TaskState.STAGED, TaskState.RUNNING)
+            held = self._state.revocable()
             self._handle(events.Revoke([t.tag for t in held if matches(t.delivery.request)], terminate_with))
 
         self._loop.call_soon_threadsafe(revoke)

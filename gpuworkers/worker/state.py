@@ -108,6 +108,11 @@ class WorkerState:
     def tasks(self, *states: TaskState) -> list[Task]:
         return [held.task for state in states for held in self._in[state].values()]
 
+    def revocable(self) -> list[Task]:
+        """A generator that was revoked may go on until its next yield, so `terminate` can still reach it."""
+        running = self._model.process and self._model.process.running
+        return self.tasks(FETCHED, STAGED) + [held.task for held in (running.members if running else ())]
+
     def snapshot(self, now: float) -> Snapshot:
         process = self._model.process
         busy_for = now - process.running.since if process and process.running else 0.0
@@ -507,15 +512,16 @@ class WorkerState:
         unstarted = self._those(event.tags, FETCHED, STAGED)
         running = [held for held in self._those(event.tags, RUNNING) if number or held.task.streams]
         self._withdraw(unstarted + running)
-        submitted = [held for held in unstarted + running if held.state is not FETCHED]
         reason = Reason.TERMINATED if number else Reason.REVOKED
         endings = [Ending(held.task, Reason.REVOKED) for held in unstarted]
         self._end(endings + [Ending(held.task, reason, number) for held in running])
         if process is not None and number:
-            for batch in process.batches:  # One that is staged may have started by now.
-                batch.terminating |= {held.task.tag: number for held in submitted if held in batch.members}
-            if process.running and running:
-                self._terminate(process.running)
+            # One that is staged may have started by now, and one that has ended may still be in the function.
+            for batch in filter(None, (process.running, process.staged)):
+                if tags := [held.task.tag for held in batch.members if held.task.tag in event.tags]:
+                    batch.terminating |= dict.fromkeys(tags, number)
+                    if batch is process.running:
+                        self._terminate(batch)
 
     def _withdraw(self, tasks: list[Held]) -> None:
         """Keep the model process from starting these, and from storing anything for them."""

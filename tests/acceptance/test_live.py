@@ -14,7 +14,7 @@ import pytest
 
 from gpuworkers import BrokerError, ConfigError, DeadlineError, GpuWorkersError, PayloadError
 from gpuworkers.testing import inline
-from tests.support.waiting import until
+from tests.support.waiting import free_port, until
 
 APP = """
 @gpu.model(memory="1GiB", framework="other")
@@ -113,10 +113,10 @@ def test_a_live_call_gives_its_value_or_its_error_and_stores_no_state(pool):
 
 
 def test_each_of_many_calls_keeps_its_own_answer_and_one_that_cannot_be_sent_fails_alone(pool):
-    values = [*range(20), "bad", object(), 22]
+    values = [*range(20), "bad", object(), 10**5000, 22]
     outcomes = together(pool.module.add.ainfer(value, 1) for value in values)
     assert outcomes[:20] == list(range(1, 21))
-    assert [type(each) for each in outcomes[20:]] == [KeyError, TypeError, int]
+    assert [type(each) for each in outcomes[20:]] == [KeyError, TypeError, ValueError, int]
 
 
 def test_keywords_that_are_equal_but_not_the_same_do_not_share_a_message(pool):
@@ -289,6 +289,19 @@ def test_a_killed_worker_and_a_redis_that_loses_its_data_lose_no_call_and_cross_
 
     calls = [shop.add.ainfer(n, n, tag="ran", pause=0.1) for n in range(200)]
     assert together([*calls, asyncio.to_thread(faults)]) == [*range(0, 400, 2), None]
+
+
+def test_a_call_in_flight_waits_while_its_redis_is_demoted(site):
+    site.redis()
+    shop, client = site.app(APP), site.server.client
+
+    def demote_and_promote():
+        until(lambda: any(each["cmd"] == "blpop" for each in client.client_list()))
+        client.replicaof("127.0.0.1", free_port())
+        client.replicaof("NO", "ONE")
+        site.worker("net")
+
+    assert together([shop.add.ainfer(1, 2), asyncio.to_thread(demote_and_promote)]) == [3, None]
 
 
 def test_with_redis_away_a_call_raises_and_never_outlasts_its_deadline(site):

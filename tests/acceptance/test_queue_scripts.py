@@ -169,6 +169,24 @@ def test_ever_new_tenants_go_in_their_order_and_starve_no_old_one(pool):
     assert newcomers == sorted(newcomers)
 
 
+def test_a_tenant_that_refills_what_each_fetch_takes_starves_no_call_without_one(pool):
+    inbox, done = pool.worker(), []
+    pool.send()
+    for _ in range(3):
+        pool.send("busy")
+        done += run(inbox, 1, batch=1)
+    assert None in [each["of"] for each in done]
+
+
+def test_calls_in_a_queue_that_nobody_serves_hold_up_only_sends_to_it(pool):
+    for _ in range(2):
+        pool.send(queue="typo", limit=2)
+    with pytest.raises(OverloadedError):
+        pool.send(queue="typo", limit=2)
+    pool.send(limit=2)
+    assert len(run(pool.worker(), 9)) == 1
+
+
 def test_priority_comes_before_turns(pool):
     pool.send("a", priority=6), pool.send("b"), pool.send("b"), pool.send(priority=3)
     assert [each["of"] for each in run(pool.worker(), 4)] == ["b", "b", None, "a"]

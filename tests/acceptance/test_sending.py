@@ -150,6 +150,14 @@ def test_waiters_pass_over_progress_share_a_result_and_leave_no_subscription(poo
     until(lambda: not pool.server.client.pubsub_channels(f"*{result.id}"))
 
 
+def test_waiting_for_an_ordinary_task_reads_what_celery_has_subscribed_to(pool):
+    shop = pool.module
+    result = shop.ordinary.delay(1)
+    shop.app.backend.mark_as_done(result.id, "x" * 100_000)
+    assert len(result.get(60)) == 100_000
+    assert shop.app.backend.get_key_for_task(result.id) not in shop.app.backend.result_consumer.subscribed_to
+
+
 def test_a_waiter_whose_subscription_is_cut_still_gets_its_result(pool):
     def cut():
         until(lambda: all(pool.server.client.pubsub_channels(f"*{each.id}") for each in (first, second)))

@@ -6,6 +6,7 @@ import pytest
 
 from gpuworkers.scheduling.batching import has_room, next_batch
 from gpuworkers.scheduling.deadlines import last_start
+from gpuworkers.worker import events
 from gpuworkers.worker.transitions import ModelState
 from tests.simulation.world import SIGTERM, World
 
@@ -140,3 +141,14 @@ def test_revoking_one_stream_of_a_batch_does_not_interrupt_the_others(signal):
     assert (world.process.dead, world.process.interrupts, len(world.process.dropped)) == (False, set(), 1)
     world.run_until(world.has_ended)
     assert (world.results[revoked] != "SUCCESS", world.results[other]) == (True, "SUCCESS")
+
+
+def test_terminate_reaches_a_generator_that_a_plain_revoke_has_not_stopped():
+    world = loaded()
+    stuck = world.send("stream")
+    until_running(world)
+    world.revoke(stuck)
+    world.pass_time(5)
+    (task,) = world.state.revocable()
+    world.tell(events.Revoke([task.tag], SIGTERM))
+    assert world.process.interrupts == {task.tag}

@@ -103,6 +103,8 @@ local function put(list, message, at_front)
   if at_front then
     redis.call('ZADD', key('turns', list), select(2, foremost(list)), tenant)
   elseif is_new then
+    local ordinary = redis.call('LINDEX', list, -1)  -- It was there first, and may have had no turn yet.
+    if ordinary then join(list, '', (share_of(ordinary))) end
     join(list, tenant, items)
   end
   tally(tokens, message, 1)

@@ -19,7 +19,8 @@ if limit > 0 then
     for i = 2, #sample, 2 do capacities[i / 2] = sample[i] end
     return {waiting, redis.call('HLEN', key('routes', model)), capacities}
   end
-  if queue ~= shared then redis.call('SADD', key('queues', model), queue) end
+  -- A queue that was named by hand may have no worker, so its calls hold up only sends to that queue.
+  if string.sub(queue, 1, #shared + 1) == shared .. '@' then redis.call('SADD', key('queues', model), queue) end
   if redis.call('EXISTS', list) == 0 then redis.call('DEL', key('tally', list)) end
 end
 
