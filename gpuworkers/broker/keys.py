@@ -19,7 +19,7 @@ each holder. A holder's `traces` lists those that it is in, so that retiring it 
     replicas:MODEL   * hash         those that hold a slot
     routes:MODEL     * hash         those that take work, and their capacity
     siblings:MODEL     set          its card queues
-    queues:MODEL       set          its side queues and -Q queues that have held messages, for `max_waiting`
+    queues:MODEL       set          its card and side queues that have held messages, for `max_waiting`
     card_queues        sorted set   [model, card queue, shared queue] -> until when a worker serves it;
                                     also [model, side queue, the queue that it is beside]
     delayed:MODEL      sorted set   "HOME LIST\\nmessage" -> when it is due

@@ -247,7 +247,7 @@ def test_the_limit_counts_calls_in_every_queue_of_the_model_but_not_those_of_ima
     pool.send()
     inbox.set_aside(dict.fromkeys(fetch(inbox, 1), "slow"))
     pool.send(items=32, bulk=True), pool.send("a", 32, bulk=True)
-    for where in ({"queue": CARD}, {"queue": "vip"}, {"tenant": "a"}, {"priority": 9}):
+    for where in ({"queue": CARD}, {"priority": 3}, {"tenant": "a"}, {"priority": 9}):
         pool.send(items=2, limit=10, **where)
 
     with pytest.raises(OverloadedError, match="has 9 calls waiting and its max_waiting is 10") as refusal:
@@ -260,7 +260,7 @@ def test_the_limit_counts_calls_in_every_queue_of_the_model_but_not_those_of_ima
     assert pool.redis.hget(pool.broker.keys("totals", "net"), "refusals") == b"3"
     assert pool.registry.backlog("net").waiting == 74
     census = take_census(pool.broker, "net", [SHARED])
-    assert (census.overflow, census.routed, census.messages) == (68 + 1, 2, 6)
+    assert (census.overflow, census.routed, census.messages) == (70 + 1, 2, 7)
 
 
 def test_senders_at_once_never_pass_the_limit(pool):
