@@ -19,7 +19,7 @@ demo: .venv/demo.done .venv/redis.done
 
 test: SELECTION := -m 'not slow'
 test-slow: SELECTION := -m slow
-test test-slow test-all: .venv/dev.done programs
+test test-slow test-all: .venv/compiled.done programs
 	$(BIN)/pytest -n 5 --dist loadgroup --no-loadscope-reorder $(SELECTION) $(ARGS)
 
 # The oldest Celery, kombu and redis-py that are allowed, in an environment with no framework.
@@ -51,9 +51,16 @@ $(BIN)/uv:
 	touch $@
 
 # With no card, PyTorch comes through pip, which honours a locally configured CPU build and so may spare 3 GB.
+# OpenTelemetry's SDK is kept apart for the one test of it, since redis-py would import it in every process.
 .venv/dev.done: pyproject.toml | $(BIN)/uv
 	$(if $(HAS_GPU),,$(BIN)/pip install --quiet --no-compile torch==2.13.0)
 	$(INSTALL) -e '.[dev$(CUDA)]'
+	$(INSTALL) --target .venv/opentelemetry opentelemetry-sdk opentelemetry-instrumentation-celery
+	touch $@
+
+# The tests' first processes would otherwise each compile the same thousands of modules at once.
+.venv/compiled.done: .venv/dev.done
+	$(BIN)/python -c 'import jax, torch' & $(BIN)/python -c 'import keras' 2>/dev/null; wait
 	touch $@
 
 .venv/oldest.done: pyproject.toml | $(BIN)/uv

@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import OverloadedError, PayloadError
+from ..settings.units import MiB
 from ..values.envelope import Packer
 from .connection import REDIS_ERRORS, Broker
 from .outbox import Outbox, Outgoing
 from .payloads import Payloads
+
+LARGEST_ENCLOSED_BYTES = 8 * MiB
+"""A larger payload goes ahead by itself. If Redis is slow to take it, a retry sends no second message."""
 
 
 @dataclass(slots=True, eq=False)
@@ -46,7 +50,10 @@ def send_parcels(broker: Broker, payloads: Payloads, parcels: Sequence[Parcel], 
     for parcel in parcels:
         parcel.refusal = None
         try:
-            payload = parcel.packer and payloads.stage(pipeline, parcel.packer, parcel.seconds)
+            if parcel.packer and parcel.packer.size > LARGEST_ENCLOSED_BYTES:
+                payload = payloads.store(parcel.packer, parcel.seconds)
+            else:
+                payload = parcel.packer and payloads.stage(pipeline, parcel.packer, parcel.seconds)
         except PayloadError as error:
             parcel.refusal = error
             continue

@@ -185,10 +185,15 @@ class Payloads:
                 "Redis. Pass a path, or set `payload_dir` to a folder that senders and workers share."
             )
         key, data = self._broker().keys("payload", name), memoryview(b"".join(parts))
-        # In pieces, since a socket's timeout covers one whole write, however slow the network.
-        pipeline.set(key, data[:_PIECE_BYTES], ex=max(1, int(seconds)))
-        for start in range(_PIECE_BYTES, size, _PIECE_BYTES):
-            pipeline.append(key, data[start : start + _PIECE_BYTES])
+        if size <= _PIECE_BYTES:
+            pipeline.set(key, data, ex=max(1, int(seconds)))
+            return
+        # In pieces, since a socket's timeout covers one whole write, however slow the network. Each names
+        # its place, since those of a try that timed out may still be arriving.
+        for start in range(0, size, _PIECE_BYTES):
+            pipeline.setrange(key, start, data[start : start + _PIECE_BYTES])
+            if not start:
+                pipeline.expire(key, max(1, int(seconds)))
 
     def _write_file(self, path: Path, parts: Sequence[Buffer], seconds: float) -> None:
         try:

@@ -86,9 +86,8 @@ class BackendAdapter:
             if ordinary:
                 self._enduring(lambda: payloads.store(packer, lifetime))
             else:
-                ResultWriter.of(self._backend).store_payload(
-                    self._runtime.connect(), payloads, packer, lifetime
-                )
+                broker = through_outage(self._runtime.connect)
+                ResultWriter.of(self._backend).store_payload(broker, payloads, packer, lifetime)
         return packed
 
     def meta_from_decoded(self, decoded: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import IO
 
-LAST_LINES = 20
+LAST_LINES = 40
+"""Enough for the stack that a crash prints, and what the task itself printed before it."""
 LONGEST_KEPT_LINE = 400
 _MARK = b"gpuworkers: this call was in a process that died, so nothing runs beside it:"
 

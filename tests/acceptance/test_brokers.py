@@ -186,6 +186,7 @@ def test_every_client_leaves_a_server_that_refuses_writes(site, refusal):
         write()
     server.client.execute_command(*(word or free_port() for word in refusal))
     for name, write in writes.items():
+        site.runtime.connect().redis.ping()  # The sender and the broker share their connections.
         before = {client["id"] for client in server.client.client_list()}
         with pytest.raises(REDIS_ERRORS) as raised:
             write()

@@ -135,6 +135,7 @@ assert app.control.inspect(limit=1, timeout=60).stats().popitem()[1]["gpuworkers
 
 
 def test_each_call_has_one_span_in_its_callers_trace_batched_or_not(site, sentry):
+    site.env["PYTHONPATH"] = str(Path(sys.prefix) / "opentelemetry")  # The Makefile installs the SDK there.
     page = Page(site, "tracing.md")
     worker = page.start()
     sent = printed_spans(page.run(*page.examples, MORE_CALLS))
