@@ -40,6 +40,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if group := _network_group(item):
             item.add_marker(pytest.mark.timeout(NETWORK_TIMEOUT_SECONDS))
+            item.add_marker(pytest.mark.slow)  # All of them, or CI would load each network twice.
         item.add_marker(pytest.mark.xdist_group(group or item.path.stem))
 
 
