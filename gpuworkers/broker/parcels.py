@@ -10,7 +10,7 @@ from ..settings.units import MiB
 from ..values.envelope import Packer
 from .connection import REDIS_ERRORS, Broker
 from .outbox import Outbox, Outgoing
-from .payloads import Payloads
+from .payloads import Payloads, Reference
 
 LARGEST_ENCLOSED_BYTES = 8 * MiB
 """A larger payload goes ahead by itself. If Redis is slow to take it, a retry sends no second message."""
@@ -50,10 +50,7 @@ def send_parcels(broker: Broker, payloads: Payloads, parcels: Sequence[Parcel], 
     for parcel in parcels:
         parcel.refusal = None
         try:
-            if parcel.packer and parcel.packer.size > LARGEST_ENCLOSED_BYTES:
-                payload = payloads.store(parcel.packer, parcel.seconds)
-            else:
-                payload = parcel.packer and payloads.stage(pipeline, parcel.packer, parcel.seconds)
+            payload = _add_payload(payloads, pipeline, parcel)
         except PayloadError as error:
             parcel.refusal = error
             continue
@@ -72,3 +69,11 @@ def send_parcels(broker: Broker, payloads: Payloads, parcels: Sequence[Parcel], 
         with suppress(*REDIS_ERRORS):
             payloads.keep(unwanted, 0)
     return replies
+
+
+def _add_payload(payloads: Payloads, pipeline: Any, parcel: Parcel) -> Reference | None:
+    if parcel.packer is None:
+        return None
+    if parcel.packer.size > LARGEST_ENCLOSED_BYTES:
+        return payloads.store(parcel.packer, parcel.seconds)
+    return payloads.stage(pipeline, parcel.packer, parcel.seconds)
