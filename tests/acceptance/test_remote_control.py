@@ -76,9 +76,16 @@ def pool(shared_site):
 
 
 @pytest.fixture(scope="module")
-def page(pool):
+def browser():
+    with chromium() as started:
+        yield started
+
+
+@pytest.fixture
+def page(pool, browser):
+    """One for each test, since Flower reloads a page a moment after some of its buttons are pressed."""
     origin, password = f"http://127.0.0.1:{pool.port}", pool.secret.read_text().strip()
-    with chromium() as browser, logged_in(browser, "admin", password, base_url=origin) as opened:
+    with logged_in(browser, "admin", password, base_url=origin) as opened:
         yield opened
 
 
