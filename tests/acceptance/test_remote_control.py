@@ -210,7 +210,8 @@ def test_a_worker_whose_own_queue_is_cancelled_takes_nothing_and_status_says_so(
         left = pool.shop.echo.delay(3)
         pool.shop.echo.apply_async([0], queue="extra").get(PATIENCE_SECONDS)
         assert left.state == "PENDING"
-        assert "add_consumer" in model(pool)["why_waiting"]
+        # A sender with an old snapshot puts it in the card's queue, where it counts once that is swept.
+        until(lambda: "add_consumer" in (model(pool)["why_waiting"] or ""))
         assert [queue["name"] for queue in ask(pool, "active_queues") if "gpu." in queue["name"]] == []
     finally:
         assert "ok" in ask(pool, "add_consumer", queue="gpu.ranker")
