@@ -122,6 +122,10 @@ class Lease:
             try:
                 record, since_last = self._record(), time.monotonic() - heard
                 reply = self._tick(record, since_last, is_usual=not has_changed and since_last < 1.5 * tick)
+                may_have_lapsed = time.monotonic() - heard > self._seconds - tick
+                if may_have_lapsed and reply.standing == "held":
+                    # A reply from before a pause would have the holder take back what was handed on since.
+                    reply = self._renew(record, self._pool_lease)
             except REDIS_ERRORS as error:
                 if self.reachable:
                     logger.warning(
@@ -130,7 +134,7 @@ class Lease:
                 self.reachable = False
                 continue
             # The reply that told of a lapse can itself be lost, so any long gap counts as an outage.
-            after_outage = not self.reachable or time.monotonic() - heard > self._seconds - tick
+            after_outage = not self.reachable or may_have_lapsed
             if not self.reachable:
                 logger.warning("Redis is back.")
             self.reachable, heard = True, time.monotonic()

@@ -46,6 +46,19 @@ def large(model):
     note("returning")
     return bytes(100_000)
 
+if "PAUSABLE" in os.environ:
+    from gpuworkers.broker.registry import Registry
+    renew = Registry.renew
+
+    def renew_and_pause(*args):
+        reply = renew(*args)
+        if (HERE / "pause").exists():
+            (HERE / "pause").unlink()
+            signal.raise_signal(signal.SIGSTOP)
+        return reply
+
+    Registry.renew = renew_and_pause
+
 def die(point, worker):
     if os.environ.get("DIE_AT") == point:
         note("died", point=point)
@@ -169,18 +182,20 @@ def test_a_task_that_loses_ten_leases_is_buried(site):
 
 
 def test_a_paused_worker_drops_what_was_handed_on_and_takes_its_slot_back(site):
+    """It pauses at the worst moment, with a reply in hand which says that its lease is good."""
     site.cards(8)
     shop = shop_with(site)
-    paused = site.worker("net")
+    paused = site.worker("net", env={"PAUSABLE": "1"})
     result = shop.hold.delay("go")
     model_pid = until(lambda: site.notes("holding"))[0]["pid"]
     site.worker("net")
-    paused.signal(signal.SIGSTOP)
     os.kill(model_pid, signal.SIGSTOP)
+    site.release("pause")
     until(lambda: len(site.notes("holding")) == 2)
     os.kill(model_pid, signal.SIGCONT)
     paused.signal(signal.SIGCONT)
     until(lambda: "drops 1 tasks" in paused.output and len(site.status()["gpus"][0]["slots"]) == 2)
+    until(lambda: site.record(paused)["returns"].get("lease_lost"))  # The log can be ahead of the drop.
     site.release("go")
     assert result.get(30) == site.notes("holding")[1]["pid"]
     assert site.await_state(paused, "ready")["model_pid"] == model_pid
@@ -257,7 +272,7 @@ def test_a_large_result_waits_for_redis_to_come_back(site):
 
 def test_after_redis_loses_its_data_a_newcomer_cannot_take_an_incumbents_room(site):
     site.cards(4)
-    site.configure("[pool]\nlease = 20")
+    site.configure("[pool]\nlease = 40")
     site.redis()
     site.app(APP)
     incumbent = site.worker("net")
