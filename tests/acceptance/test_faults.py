@@ -10,7 +10,7 @@ from celery.exceptions import ChordError, SoftTimeLimitExceeded, TaskRevokedErro
 
 from gpuworkers import OutOfMemoryError, PayloadError, TaskCrashedError
 from tests.support.cards import MiB
-from tests.support.waiting import is_running, until
+from tests.support.waiting import full_chunks, is_running, until
 
 APP = """
 import ctypes, multiprocessing, socket, subprocess, sys
@@ -190,7 +190,7 @@ def test_a_revoke_ends_a_task_that_ignores_sigterm_and_its_batch_mates_finish(si
     until(lambda: len(site.notes("hanging")) == 2)
     alone.revoke(terminate=True)
     assert shop.single.delay("next").get(60) == "next"
-    assert alone.state == "REVOKED"
+    assert until(lambda: alone.ready() and alone.state) == "REVOKED"
 
 
 def test_a_task_that_always_aborts_is_found_buried_and_can_be_retried(site, shop):
@@ -246,7 +246,9 @@ def test_running_out_of_memory_halves_the_batch_and_remembers_the_size(site, sho
 
 def test_one_item_that_cannot_fit_fails_alone_and_does_not_shrink_later_batches(site, shop_on_a_card):
     site.worker("net")
-    results = list(shop_on_a_card.hungry.imap([MiB] * 5 + [2048 * MiB] + [MiB] * 122, return_exceptions=True))
+    sizes = [MiB] * 5 + [2048 * MiB] + [MiB] * 122
+    with full_chunks():
+        results = list(shop_on_a_card.hungry.imap(sizes, return_exceptions=True))
     error = results.pop(5)
     assert isinstance(error, OutOfMemoryError)
     assert "`memory`" in str(error)

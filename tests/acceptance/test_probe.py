@@ -149,6 +149,6 @@ def test_a_second_host_with_no_replica_of_its_own_is_ready_and_takes_over(site, 
     until(lambda: states() == ["ready"])
     site.start("up", "--model=quick")
     until(lambda: passing(site) == {"startup", "ready", "live"})
-    assert states() == ["parked", "ready"]
+    until(lambda: states() == ["parked", "ready"])
     assert first.stop() == 0
     until(lambda: states() == ["ready"])

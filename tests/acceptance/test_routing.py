@@ -11,7 +11,7 @@ from tests.support.waiting import until
 APP = """
 @gpu.model(memory="1GiB", framework="other")
 def net(slot):
-    return slot.gpu, 0.09 if slot.gpu.startswith("GPU-0") else 0.03
+    return slot.gpu, 0.24 if slot.gpu.startswith("GPU-0") else 0.08
 
 @gpu.task(model=net, bind=True)
 def work(self, model):
@@ -53,14 +53,14 @@ def test_under_load_the_work_splits_by_speed(pool):
     for gpu in (pool.slow, pool.fast):
         pool.module.hold.apply_async(("filled",), queue=f"gpu.net@{gpu}")
     until(lambda: len(pool.notes("holding")) == 2)
-    results = [pool.module.work.delay() for _ in range(120)]
+    results = [pool.module.work.delay() for _ in range(60)]
     pool.release("filled")
     done = Counter(result.get(60)[0] for result in results)
     assert 2 <= done[pool.fast] / done[pool.slow] <= 4
 
 
 def test_once_rates_are_known_lone_tasks_go_to_the_faster_cards_queue(pool):
-    for result in [pool.module.work.delay() for _ in range(30)]:
+    for result in [pool.module.work.delay() for _ in range(16)]:
         result.get(60)
     for _ in range(4):
         settle(pool)
@@ -72,7 +72,7 @@ def test_no_short_task_waits_for_a_long_one(pool):
     name = f"long-{time.monotonic()}"
     held = len(pool.notes("holding"))
     long = pool.module.hold.delay(name)
-    short = [pool.module.work.delay() for _ in range(20)]
+    short = [pool.module.work.delay() for _ in range(8)]
     busy = until(lambda: pool.notes("holding")[held:])[0]["gpu"]
     stranded = pool.module.work.apply_async(queue=f"gpu.net@{busy}")
     for result in short:

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.support.cards import STANDINS, GiB, MiB
-from tests.support.waiting import is_running, until
+from tests.support.waiting import PATIENCE_SECONDS, is_running, until
 
 APP = """
 @gpu.model(memory="3GiB", framework="{framework}")
@@ -51,7 +51,7 @@ def test_eight_workers_at_once_with_room_for_three_and_a_late_nvml(site):
     site.cards(12, lag=5)
     shop(site)
     workers = [site.start_worker("net", env={"HOLD": str(3 * GiB)}) for _ in range(8)]
-    until(lambda: sum(worker.popen.poll() is not None for worker in workers) >= 5, 120)
+    until(lambda: sum(worker.popen.poll() is not None for worker in workers) >= 5, 4 * PATIENCE_SECONDS)
     running = [worker for worker in workers if worker.popen.poll() is None]
     for worker in running:
         site.await_state(worker, "ready")
@@ -159,7 +159,7 @@ def test_an_app_that_assigns_the_pin_stays_on_the_card_that_it_booked(site, pool
     """)
     worker = site.worker("net", *pool)
     assert cards.held() == [0, GiB]
-    assert "CUDA_VISIBLE_DEVICES=0,1 is ignored" in worker.output
+    until(lambda: "CUDA_VISIBLE_DEVICES=0,1 is ignored" in worker.output)
 
 
 def test_a_library_that_changes_the_pin_in_native_code_fails_the_load(site):
@@ -184,7 +184,8 @@ def test_keras_on_another_framework_than_the_capped_one_draws_a_warning(site):
         def net(slot):
             import keras
     """)
-    assert "net is capped as a torch model, but its Keras runs on jax" in site.worker("net").output
+    worker = site.worker("net")
+    until(lambda: "net is capped as a torch model, but its Keras runs on jax" in worker.output)
 
 
 def test_require_gpu_turns_the_cpu_into_an_error(site):

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import uuid
 from collections import Counter
 
@@ -12,7 +13,7 @@ from celery.exceptions import TimeLimitExceeded
 
 from gpuworkers import PayloadError
 from gpuworkers.broker.results import ResultWriter
-from tests.support.waiting import until
+from tests.support.waiting import full_chunks, until
 
 APP = """
 import numpy as np
@@ -129,9 +130,8 @@ def shop(site, request):
 
 
 def settle(site):
-    until(
-        lambda: not site.server.keys("*inflight*") + site.server.keys("*delayed*") + site.server.keys("gpu.*")
-    )
+    """One listing, since a message that moved between two could be in neither."""
+    until(lambda: not any(re.search(r"inflight|delayed|^gpu\.", key) for key in site.server.keys("*")))
 
 
 def runs(site, name):
@@ -170,7 +170,8 @@ def test_a_retry_after_a_lost_payload_does_not_run_on_the_envelope(site, shop):
 
 
 def test_boxes_and_scores_for_a_batch_of_two_are_not_taken_for_two_results(shop):
-    errors = list(shop.columns.imap([1, 2], return_exceptions=True))
+    with full_chunks():
+        errors = list(shop.columns.imap([1, 2], return_exceptions=True))
     assert ["list(zip(boxes, scores))" in str(error) for error in errors] == [True, True]
 
 

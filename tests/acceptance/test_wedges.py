@@ -264,7 +264,7 @@ def test_redis_decides_when_a_countdown_ends_and_a_call_expires(site, ahead):
     assert fresh.get(60) == 240
     with pytest.raises(TaskRevokedError):
         stale.get(60)
-    ((_, due_ms),) = site.server.client.zrange("gpuworkers:1:delayed:net", 0, -1, withscores=True)
+    ((_, due_ms),) = until(lambda: site.server.client.zscan("gpuworkers:1:delayed:net")[1])
     assert 0 < due_ms / 1000 - time.time() <= 120
     assert (later.state, shop.echo.apply_async((1,), countdown=0.2).get(60)) == ("PENDING", 1)
 
