@@ -73,6 +73,10 @@ def _run(program: Sequence[str], job: JobSlot) -> int:
     interactive = _in_foreground()
     environment = changed(os.environ, job_environment(job_limits(job.slot, job.booking.cards)))
     tether = Tether()
+    early: list[int] = []  # The program may be running before `spawn` returns.
+    for number in _FORWARDED + _FROM_THE_TERMINAL:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # The program inherits those that are ignored.
+            signal.signal(number, lambda number, _: early.append(number))
     try:
         process = tether.spawn(list(program), environment, own_session=not interactive)
         job.booking.loaded(process.pid)
@@ -81,6 +85,8 @@ def _run(program: Sequence[str], job: JobSlot) -> int:
             signal.signal(
                 number, (lambda *_: None) if heard else lambda number, _: process.send_signal(number)
             )
+        for missed in early:
+            process.send_signal(missed)
         return _enforced(process, job.booking) if job.booking.request.enforce else process.wait()
     except OSError as error:
         raise ConfigError(f"Cannot run {program[0]!r}: {error.strerror}.") from None
