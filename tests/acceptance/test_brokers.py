@@ -191,7 +191,7 @@ def test_every_client_leaves_a_server_that_refuses_writes(site, refusal):
         with pytest.raises(REDIS_ERRORS) as raised:
             write()
         assert is_outage(raised.value), name
-        until(lambda before=before: before - {client["id"] for client in server.client.client_list()}, 5)
+        until(lambda before=before: before - {client["id"] for client in server.client.client_list()})
 
 
 def test_a_worker_waits_at_its_start_for_the_apps_own_broker(site):

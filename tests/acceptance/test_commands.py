@@ -44,7 +44,7 @@ def test_up_starts_the_plan_on_a_private_redis_and_ctrl_c_leaves_nothing(site, p
     cards = site.cards(2.5, 4)
     site.write_app(APP)
     up = site.up("--pool", pool)
-    assert "big.1   | big is loading" in up.output or pool == "solo"
+    until(lambda: "big.1   | big is loading" in up.output or pool == "solo")
     assert send(site, "shop.where.delay().get(30)") == cards.uuids[1]
 
     status = site.status()

@@ -50,7 +50,7 @@ def pool(shared_site):
     site.redis()
     cards = site.cards({"gib": 8, "foreign": GiB, "utilisation": 37}, torch=True)
     shop = site.app(APP)
-    flower, port = start_flower(site)
+    flower, port = start_flower(site, "--inspect-timeout=10000")
     with client(port, auth=(USER, PASSWORD)) as http:
         await_server(flower, http, "/healthcheck")
         workers = [
@@ -115,7 +115,7 @@ def test_during_a_long_task_ping_answers_and_flower_shows_the_worker_online_and_
         # Flower takes a worker for offline once it has missed two heartbeats, so outlast that.
         heartbeats = worker().get("worker-heartbeat", 0)
         until(lambda: worker().get("worker-heartbeat", 0) >= heartbeats + 3, every=0.2)
-        assert worker()["status"] is True
+        until(lambda: worker()["status"] is True, every=0.2)
         assert pool.shop.app.control.ping(["ranker@lab"], timeout=PATIENCE_SECONDS) == [
             {"ranker@lab": {"ok": "pong"}}
         ]

@@ -61,6 +61,7 @@ def as_text(status):
 def paused(process):
     process.signal(signal.SIGSTOP)
     try:
+        until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
         yield
     finally:
         process.signal(signal.SIGCONT)
@@ -109,7 +110,7 @@ def test_batches_waits_and_latency_are_measured(pool):
 
 
 def test_histograms_by_model_hold_each_item_and_batch_in_its_bucket(pool):
-    until(lambda: Scrape(pool.http).value("gpuworkers_model_batch_size_count", model="ranker"))
+    until(lambda: Scrape(pool.http).value("gpuworkers_model_failures_total", model="ranker"))  # Added last.
     scrape = Scrape(pool.http)
 
     def value(name, **labels):

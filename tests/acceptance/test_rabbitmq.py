@@ -145,11 +145,12 @@ def test_links_and_errbacks_cross_both_ways(pool, shop):
 
 
 def test_ping_inspect_and_revoke_reach_a_busy_gpu_worker(pool, shop):
-    running, waiting = shop.hold.delay("inspected"), shop.hold.delay("never")
+    running = shop.hold.delay("inspected")
     await_holding(pool, "inspected")
+    waiting = shop.hold.delay("never")
     inspect = shop.app.control.inspect(["gpu@lab"], timeout=PATIENCE_SECONDS, limit=1)
     assert inspect.ping() == {"gpu@lab": {"ok": "pong"}}
-    assert [task["id"] for task in inspect.active()["gpu@lab"]] == [running.id]
+    assert [task["id"] for task in until(lambda: inspect.active()["gpu@lab"])] == [running.id]
     assert inspect.stats()["gpu@lab"]["broker"]["transport"] == "amqp"
     shop.app.control.revoke([waiting.id, running.id], terminate=True)
     for result in (running, waiting):
@@ -173,8 +174,8 @@ def test_one_flower_shows_both_kinds_of_worker_and_task(pool, shop):
         until(lambda: seen(last.parent) == ("SUCCESS", "gpu@lab", True))
         until(lambda: seen(last) == ("SUCCESS", "cpu@lab", True))
         assert "gpu@lab" in http.get("/gpus").text
-        for path in ("/worker/gpu@lab", "/metrics"):
-            assert "hunter2" not in http.get(path).raise_for_status().text
+        inspected = until(lambda: 'id="tab-pool"' in (text := http.get("/worker/gpu@lab").text) and text)
+        assert "hunter2" not in inspected + http.get("/metrics").raise_for_status().text
     flower.stop()
 
 
@@ -203,7 +204,8 @@ def test_chains_and_a_chord_outlast_a_crash_of_each_broker_and_of_the_gpu_worker
     numbers, before = range(1000, 1060), len(pool.notes("doubled"))
     shop.hold.delay("all are sent")
     chains = [(shop.add_one.s(n) | shop.double.s(pace=0.1) | shop.add_one.s()).delay() for n in numbers]
-    summed = chord(shop.double.s(n, pace=0.1) for n in numbers)(shop.total.s())
+    last = shop.hold.s("RabbitMQ is down")  # So that at least the chord's body is still to be sent.
+    summed = chord([*(shop.double.s(n, pace=0.1) for n in numbers), last])(shop.total.s())
     pool.release("all are sent")
 
     def await_batches(count):
@@ -211,6 +213,7 @@ def test_chains_and_a_chord_outlast_a_crash_of_each_broker_and_of_the_gpu_worker
 
     await_batches(2)
     rabbit.kill()
+    pool.release("RabbitMQ is down")
     fault = until(lambda: pool.record(pool.gpu_worker)["fault"])
     doctor = pool.cli("doctor")
     assert f"the app's broker at amqp://shop:**@127.0.0.1:{rabbit.port}" in fault
@@ -229,7 +232,7 @@ def test_chains_and_a_chord_outlast_a_crash_of_each_broker_and_of_the_gpu_worker
 
     assert [value_of(result) for result in chains] == [2 * (n + 1) + 1 for n in numbers]
     assert value_of(sent_meanwhile) == 42
-    assert value_of(summed) == 2 * sum(numbers)
+    assert value_of(summed) == 2 * sum(numbers) + 1
     with shop.app.connection() as fresh:  # Celery's pooled ones still lead to the broker that was killed.
         assert shop.app.control.ping(["gpu@lab"], timeout=PATIENCE_SECONDS, connection=fresh)
 

@@ -223,7 +223,7 @@ def test_a_drain_lets_running_work_finish_and_moves_the_replica(pair):
     assert running.get(timeout=PATIENCE_SECONDS) == drained and len(site.notes("held")) == 1
     assert "Warning" not in command.output
     assert {each["gpu"] for each in answers[emptied + 1 :]} == {other}
-    assert [(each.gpu, each.accepting) for each in pair.workers()] == [(other, True)] * 2
+    until(lambda: [(each.gpu, each.accepting) for each in pair.workers()] == [(other, True)] * 2)
     assert f"GPU {index} is drained. Run `gpuworkers drain {index} --undo`" in site.cli(*job).stderr
     assert site.cli("drain", index, "--undo").returncode == 0
     assert site.cli(*job).returncode == 0

@@ -17,7 +17,10 @@ from tests.support.web import Scrape, await_server, client
 WORKER = "ranker@lab"
 
 APP = """
+from functools import partial
+
 app.conf.task_routes = {"email": {"queue": "mail"}}
+app.control.broadcast = partial(app.control.broadcast, timeout=60)  # Else Flower's buttons wait only 1 s.
 
 @gpu.model(memory="1GiB", framework="other", version="rc-1")
 def ranker(slot):
@@ -118,6 +121,11 @@ def ask(pool, command, worker=WORKER, **arguments):
     return reply[worker]
 
 
+def await_on_page(pool, text):
+    """A visit may join an inspection that an earlier visit began, and so show what that found."""
+    until(lambda: text in pool.http.get(f"/worker/{WORKER}").text)
+
+
 def open_tab(page, name):
     page.goto(f"/worker/{WORKER}")
     page.get_by_role("tab", name=name).click()
@@ -127,9 +135,7 @@ def press(page, button):
     """Returns the message that Flower shows."""
     button.click()
     toast = page.locator(".toast.show:not(.showing)")
-    text = toast.text_content()
-    toast.evaluate("(toast) => toast.remove()")
-    return text
+    return toast.evaluate("(toast) => { toast.remove(); return toast.textContent; }")
 
 
 def start_holding(pool, name):
@@ -171,15 +177,20 @@ def test_live_calls_leave_no_task_in_flower(pool):
 
 
 def test_wait_is_the_age_of_the_oldest_waiting_call_and_a_backlog_on_an_extra_queue_counts(pool):
+    """The busy worker fetches ahead once, at any time, and for a moment none of the calls is waiting."""
+
+    def lengths():
+        queues = pool.http.get("/api/queues/length").json()["active_queues"]
+        return {queue["name"]: queue["messages"] for queue in queues}
+
     start_holding(pool, "extra")
     try:
         results = [pool.shop.echo.apply_async([number], queue="extra") for number in range(5)]
         until(lambda: model(pool)["waiting"] == 5)
         first = until(lambda: model(pool)["oldest_wait"])
         until(lambda: (model(pool)["oldest_wait"] or 0) > first + 0.5)
-        queues = pool.http.get("/api/queues/length").json()["active_queues"]
-        assert {queue["name"]: queue["messages"] for queue in queues}["extra"] == 5
-        assert Scrape(pool.http).value("gpuworkers_model_oldest_wait_seconds", model="ranker") > first
+        until(lambda: lengths()["extra"] == 5)
+        until(lambda: Scrape(pool.http).value("gpuworkers_model_oldest_wait_seconds", model="ranker") > first)
     finally:
         pool.site.release("extra")
     assert [result.get(PATIENCE_SECONDS) for result in results] == [0, 1, 2, 3, 4]
@@ -193,6 +204,7 @@ def test_add_consumer_serves_the_queue_and_cancel_consumer_stops_that(pool, page
     assert press(page, page.locator("#worker-add-consumer")) == "add consumer vip"
     assert waiting.get(PATIENCE_SECONDS) == 1
 
+    await_on_page(pool, "worker-cancel-consumer-vip")
     open_tab(page, "Queues")
     assert press(page, page.locator("#worker-cancel-consumer-vip")) == "no longer consuming from vip"
     pool.shop.echo.delay(0).get(PATIENCE_SECONDS)  # Outlasts a fetch that had already begun.
@@ -294,6 +306,7 @@ def test_a_countdown_is_listed_as_scheduled_and_has_a_page_that_revokes_it(pool,
     (listed,) = until(lambda: ask(pool, "scheduled"))
     assert (listed["request"]["id"], listed["request"]["args"]) == (result.id, [41])
     assert ask(pool, "query_task", ids=[result.id])[result.id][0] == "scheduled"
+    await_on_page(pool, result.id)
     open_tab(page, "Tasks")
     page.locator(f"a[href$='{result.id}']").click()
     expect(page.locator("#task-page")).to_contain_text("[41]")

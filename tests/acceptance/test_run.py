@@ -40,7 +40,6 @@ PRINT_ENVIRONMENT = (sys.executable, "-c", "import json, os; print(json.dumps(di
 def open_shop(site, *cards):
     site.redis()
     made = site.cards(*cards, torch=True)
-    site.configure("[pool]\nlease = 3")
     (site.folder / "job.py").write_text(JOB)
     site.app(APP)
     return made
@@ -67,6 +66,7 @@ def script(site, source):
 
 
 def test_five_jobs_run_three_at_a_time_in_order_and_a_killed_one_leaves_nothing(site):
+    site.configure("[pool]\nlease = 3")
     cards = open_shop(site, 12)
     jobs = {name: queue_job(site, name) for name in "abcde"}
     assert (started(site), slots(site, cards)) == (list("abc"), [3])
@@ -165,8 +165,9 @@ def test_run_says_that_it_cannot_cap_before_the_job_starts(site):
 
 
 def hog(site, name, size, *flags):
-    source = f"import pynvml; pynvml.allocate({size}); wait_for({name!r})"
-    command = [sys.executable, "-c", f"from {site.name} import *; {source}"]
+    """It imports little, since `enforce` warns of a program that is slow to use its card."""
+    wait = f"while not os.path.exists({name!r}): time.sleep(0.02)"
+    command = [sys.executable, "-c", f"import os, time, pynvml; pynvml.allocate({size})\n{wait}"]
     return site.start("run", "--memory=1GiB", "--overhead=512MiB", *flags, "--", *command)
 
 

@@ -35,12 +35,18 @@ def net(slot):
 def fill(tf, size):
     return [os.getpid(), tf.fill([size // 4], 1.0).device]
 
-@gpu.task(model=net, batch=8, max_wait=1)
+@gpu.task(model=net, batch=8, max_wait=60)
 def copy_in(tf, sizes):
     import numpy
     note("copy_in", batch=len(sizes))
     tf.identity(numpy.zeros(sum(sizes) // 4, "float32")) + 1
     return sizes
+
+@gpu.task(model=net)
+def hold(tf):
+    tf.fill([8], 1.0)
+    note("holding")
+    wait_for("go")
 
 traced = []
 
@@ -108,7 +114,9 @@ def test_each_worker_runs_out_of_memory_at_its_cap_and_goes_on(pair):
     assert pair.stand_ins.held()[1] <= 2 * (CONTEXT_BYTES + 256 * MiB)
 
 
-def test_batches_of_one_to_twelve_are_traced_three_times_and_padding_is_not_counted(pair):
+def test_batches_of_one_to_twelve_are_traced_three_times_and_padding_is_not_counted(pair, monkeypatch):
+    monkeypatch.setattr("gpuworkers.client.imap.FILL_SECONDS", PATIENCE)  # Else a pause splits a chunk.
+
     def items():
         return sum(worker["items"] for worker in pair.status()["workers"])
 
@@ -151,11 +159,12 @@ def test_a_parked_model_leaves_nothing_on_the_card(site):
     cards = cuda_cards(site, 8)
     site.configure("[models.net]\nidle_timeout = 2")
     site.app(APP)
-    result = site.module.fill.delay(MiB)
+    result = site.module.hold.delay()
     worker = site.start_worker("net")
-    site.await_state(worker, "ready", "busy")
-    finish(result)
+    until(lambda: site.notes("holding"), PATIENCE)
     assert cards.held() == [CONTEXT_BYTES + 256 * MiB]
+    site.release("go")
+    finish(result)
 
     site.await_state(worker, "parked")
 
