@@ -4,6 +4,7 @@ import asyncio
 import math
 import os
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -121,14 +122,20 @@ def shop(site):
     return site.module
 
 
+def hold(site, name):
+    """Keep the worker busy until `name` is released."""
+    result = site.module.hold.delay(name)
+    until(lambda: any(note["name"] == name for note in site.notes("holding")))
+    return result
+
+
 @pytest.fixture
-def queued(site, shop, request):
+def queued(site, request):
     """Sends calls while the worker is held, so that they are all waiting when it looks."""
 
     def send(*signatures):
         name = f"{request.node.name}-{os.urandom(4).hex()}"
-        shop.hold.delay(name)
-        until(lambda: any(note["name"] == name for note in site.notes("holding")))
+        hold(site, name)
         results = [signature.delay() for signature in signatures]
         site.release(name)
         return results
@@ -151,7 +158,7 @@ def test_waiting_calls_share_batches_and_keep_their_own_results(site, shop, queu
     assert [result.get(30) for result in results] == [2 * n for n in range(24)]
     assert max(map(len, batches(site, "full"))) == 8
     assert len(batches(site, "full")) <= 5
-    assert {result.id for result in results} <= {note["id"] for note in site.notes("success")}
+    until(lambda: {result.id for result in results} <= {note["id"] for note in site.notes("success")})
 
 
 def test_only_calls_that_agree_on_keywords_share_a_batch(site, shop, queued):
@@ -223,12 +230,8 @@ def test_a_bound_task_retries_with_its_payload_and_reports_progress(site, shop):
     result = shop.stubborn.delay(bytes(100_000))
     until(lambda: result.state == "HALFWAY")
     assert result.info == {"size": 100_000}
-    assert [
-        task["id"]
-        for task in shop.app.control.inspect([site.record(site.gpu_worker)["name"]], timeout=30)
-        .active()
-        .popitem()[1]
-    ] == [result.id]
+    inspect = shop.app.control.inspect([site.record(site.gpu_worker)["name"]], timeout=30)
+    until(lambda: [task["id"] for task in inspect.active().popitem()[1]] == [result.id])
     site.release(result.id)
     assert result.get(30) == [result.id, 1, site.notes("load")[0]["pid"]]
 
@@ -250,8 +253,7 @@ def test_a_countdown_waits_in_redis_and_not_in_a_worker(site, shop):
 
 
 def test_expired_and_revoked_calls_do_not_run_but_their_batch_mates_do(site, shop):
-    shop.hold.delay("revoking")
-    until(lambda: any(note["name"] == "revoking" for note in site.notes("holding")))
+    hold(site, "revoking")
     expired = shop.double.apply_async((1,), {"tag": "gone"}, expires=0)
     revoked, mate = shop.double.delay(2, tag="gone"), shop.double.delay(3, tag="gone")
     shop.app.control.revoke(revoked.id, reply=True, limit=2, timeout=30)
@@ -271,7 +273,7 @@ def test_an_urgent_call_goes_ahead(site, shop, queued):
 
 
 def test_a_rate_limit_spaces_calls_out(shop):
-    sent = shop.paced.delay().get(30)
+    sent = time.time()
     assert max(group(shop.paced.s() for _ in range(5)).delay().get(30)) - sent >= 0.75
 
 
@@ -358,7 +360,7 @@ def test_acall_gathers_times_out_and_revokes_when_cancelled(site, shop):
         assert await asyncio.gather(*(shop.double.acall(n) for n in range(50))) == [2 * n for n in range(50)]
         with pytest.raises(ValueError, match="bad item"):
             await shop.double.acall(None)
-        held = shop.hold.delay("async")
+        held = hold(site, "async")
         with pytest.raises(TimeoutError):
             await shop.app.AsyncResult(held.id).aget(timeout=0.1)
         before = set(site.server.keys("celery-task-meta-*"))

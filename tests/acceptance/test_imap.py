@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 from gpuworkers import PayloadError
-from gpuworkers.broker import streams
 from gpuworkers.broker.streams import Reply, describe_error, send_reply
 from tests.support.waiting import until
 
@@ -23,9 +22,10 @@ def net(slot):
     pass
 
 @gpu.task(model=net, batch=8)
-def add(model, lefts, rights=0, *, scale=1, tag=None, pause=0):
-    if tag:
-        note(tag, lefts=lefts)
+def add(model, lefts, rights=0, *, scale=1, gate=None, pause=0):
+    if gate:
+        note(gate)
+        wait_for(gate)
     time.sleep(pause)
     odd = {"bad": KeyError("bad"), "unsendable": set()}
     return [odd[a] if a in odd else (a + b) * scale for a, b in zip(lefts, rights)]
@@ -60,6 +60,12 @@ def pool(shared_site):
     return shared_site
 
 
+@pytest.fixture(autouse=True)
+def whole_chunks(monkeypatch):
+    """A sender that is held up would take its input for a slow one, and send short chunks and fewer."""
+    monkeypatch.setattr("gpuworkers.client.imap.FILL_SECONDS", 60)
+
+
 def leftovers(site):
     waiting = [queue for queue in site.status()["queues"] if queue["waiting"]]
     return (
@@ -71,11 +77,14 @@ def leftovers(site):
 
 
 def test_results_come_in_order_from_all_the_workers(pool):
-    results = pool.module.add.imap(
-        range(400), itertools.count(1), kwargs={"scale": 2, "tag": "spread", "pause": 0.01}
-    )
+    def source():
+        yield from range(16)
+        until(lambda: len({note["pid"] for note in pool.notes("spread")}) == 2)
+        pool.release("spread")
+        yield from range(16, 400)
+
+    results = pool.module.add.imap(source(), itertools.count(1), kwargs={"scale": 2, "gate": "spread"})
     assert list(results) == [(2 * n + 1) * 2 for n in range(400)]
-    assert len({note["pid"] for note in pool.notes("spread")}) == 2
     assert not leftovers(pool)
 
 
@@ -87,7 +96,8 @@ def test_unordered_results_do_not_wait_for_a_slow_item(pool):
     assert list(results) == ["slow"] * 8
 
 
-def test_an_endless_input_is_read_a_bounded_way_ahead_and_cancelled_on_close(pool):
+def test_an_endless_input_is_read_a_bounded_way_ahead_and_cancelled_on_close(pool, monkeypatch):
+    monkeypatch.setattr("gpuworkers.client.imap.UNBATCHED_CHUNK_ITEMS", 8)
     source = itertools.count()
     results = pool.module.echo.imap(bytes(20_000) + b"%d" % n for n in source)
     assert next(source) == 0
@@ -245,8 +255,7 @@ class ByHand:
 
 
 @pytest.fixture
-def by_hand(site, monkeypatch):
-    monkeypatch.setattr("gpuworkers.client.imap.FILL_SECONDS", 60)
+def by_hand(site):
     worker, sender = ByHand(site), ThreadPool(1)
     worker.imap = lambda items: sender.apply_async(
         list, [worker.shop.add.imap(items, return_exceptions=True)]
@@ -295,14 +304,17 @@ def test_what_is_sent_again_is_what_the_input_first_gave(by_hand):
 
 def test_all_that_a_killed_sender_leaves_goes_within_minutes(pool, monkeypatch):
     script = f"""if True:
-        import {pool.name} as shop
-        results = shop.echo.imap(bytes(50_000) for _ in range(1000))
+        import gpuworkers.client.imap, {pool.name} as shop
+        gpuworkers.client.imap.FILL_SECONDS = 60
+        results = shop.held.imap([bytes(50_000)] * 1000, ["."] * 8 + ["unread"] * 992)
         next(results)
         shop.note("reading")
         shop.wait_for("the end")
     """
     sender = pool.spawn(sys.executable, "-c", script)
-    until(lambda: pool.notes("reading") and pool.server.keys("*replies*"))
+    until(lambda: pool.notes("reading"))
+    pool.release("unread")
+    until(lambda: pool.server.keys("*replies*"))
     sender.signal(signal.SIGKILL)
     until(lambda: not any(queue["waiting"] for queue in pool.status()["queues"]))
     keys = pool.server.keys("*stream*") + pool.server.keys("*replies*")
@@ -314,15 +326,24 @@ def test_all_that_a_killed_sender_leaves_goes_within_minutes(pool, monkeypatch):
 
 
 def test_a_slow_consumer_keeps_what_is_its_own_and_nothing_runs_twice(site, monkeypatch):
-    monkeypatch.setattr(streams, "STREAM_SECONDS", 2)
-    site.redis()
-    shop = site.app(APP + "from gpuworkers.model import recorder; recorder.STREAM_SECONDS = 2")
+    monkeypatch.setattr("gpuworkers.client.inflight.RENEWALS_A_LIFETIME", 2400)
+    redis, shop = site.redis().client, site.app(APP)
     site.worker("net")
     sent = [bytes([n]) * 20_000 for n in range(40)]
-    results = shop.held.imap(sent, ["now"] * 16 + ["later"] * 24)
-    site.release("now")
+    results = shop.held.imap(sent, ["."] * 8 + ["soon"] * 8 + ["later"] * 24)
     first = next(results)
-    time.sleep(4)  # Twice the lifetime of anything that is not renewed.
+    site.release("soon")
+    (replies,) = until(lambda: site.server.keys("*replies*"))
+    (stream,) = site.server.keys("*stream*")
+
+    # Age everything, and let whatever is not renewed expire.
+    keys = [replies, *site.server.keys("*payload*")]
+    for key in keys:
+        redis.expire(key, 60)
+    for _ in range(3):  # The second renewal begins after the ageing, and has ended by the third.
+        redis.expire(stream, 60)
+        until(lambda: redis.ttl(stream) > 60)
+    redis.delete(*(key for key in keys if redis.ttl(key) <= 60))
     site.release("later")
     assert [first, *results] == sent
     assert sum(note["count"] for note in site.notes("held")) == 40

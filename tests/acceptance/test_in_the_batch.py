@@ -81,8 +81,8 @@ def unheard(model, numbers):
 
 def act(item):
     if str(item).startswith("wait"):
-        note(item)
         try:
+            note(item)
             wait_for(item)
         except SoftTimeLimitExceeded:
             note("soft")
@@ -101,7 +101,7 @@ def single(self, model, item):
         raise self.retry(countdown=0)
     return sorted(self.request.headers) if item == "retry" else act(item)
 
-@gpu.task(model=net, batch=3, max_wait=5)
+@gpu.task(model=net, batch=3, max_wait=60)
 def batched(model, items):
     note("batch", items=items, depth=len(batched.request_stack))
     return [act(item) for item in items]
@@ -246,12 +246,11 @@ def test_a_later_step_above_max_cost_fails_with_both_numbers(shop):
 
 def test_a_call_whose_deadline_passes_beside_the_model_never_reaches_the_function(shared_site, shop):
     late = shop.slowly_prepared.apply_async(("late",), deadline=2)
-    slow = shop.slowly_prepared.delay("wait-prepare")
+    slow = shop.slowly_prepared.delay(2.0)  # Preparing it takes as long as the whole deadline.
     with pytest.raises(DeadlineError):
         late.get(60)
-    shared_site.release("wait-prepare")
-    assert slow.get(60) == "wait-prepare"
-    assert [note["items"] for note in shared_site.notes("prepared")] == [["wait-prepare"]]
+    assert slow.get(60) == 2.0
+    assert [note["items"] for note in shared_site.notes("prepared")] == [[2.0]]
     with pytest.raises(DeadlineError):
         shop.app.AsyncResult(late.id).get(60)
 

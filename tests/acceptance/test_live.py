@@ -26,11 +26,16 @@ def idle(slot):
     '''No test starts a worker for it.'''
 
 @gpu.task(model=net, batch=8)
-def add(model, lefts, rights=0, *, scale=1, tag=None, pause=0):
-    if tag:
-        note(tag, lefts=lefts)
+def add(model, lefts, rights=0, *, scale=1, gate=None, pause=0):
+    if gate:
+        note(gate)
+        wait_for(gate)
     time.sleep(pause)
     return [KeyError(a) if a == "bad" else (a + b) * scale for a, b in zip(lefts, rights)]
+
+@gpu.task(model=net, batch=8, max_wait=60)
+def patient(model, values):
+    return [[value, len(values)] for value in values]
 
 @gpu.task(model=net, batch=8)
 def echo(model, values, *, extra=None):
@@ -228,18 +233,17 @@ def test_forked_senders_that_make_one_call_at_a_time_fill_batches(pool):
         import asyncio, os, {pool.name} as shop
         assert shop.add.infer(1) == asyncio.run(shop.add.acall(1)) == 1
         children = []
-        for n in range(16):
+        for n in range(8):
             if not (pid := os.fork()):
                 values = range(100 * n, 100 * n + 6)
-                right = [shop.add.infer(value, tag="forks", pause=0.1) for value in values] == list(values)
+                right = list(map(shop.patient.infer, values)) == [[value, 8] for value in values]
                 os._exit(not (right and asyncio.run(shop.add.acall(n)) == n))
             children.append(pid)
-        assert shop.add.infer(2) == 2
         assert not any(os.waitpid(pid, 0)[1] for pid in children)
+        assert shop.add.infer(2) == 2
     """
     done = pool.run(sys.executable, "-c", script)
     assert done.returncode == 0, done.stderr
-    assert max(len(note["lefts"]) for note in pool.notes("forks")) == 8
 
 
 def test_a_senders_memory_does_not_grow_with_its_calls(pool):
@@ -253,17 +257,20 @@ def test_a_senders_memory_does_not_grow_with_its_calls(pool):
     tracemalloc.start()
     try:
         before = held_after(1)
-        assert held_after(6) - before < 100  # One object kept for each message would make 150.
+        held_after(6)
+        until(lambda: held_after(0) - before < 100)  # One object kept for each message would make 150.
     finally:
         tracemalloc.stop()
 
 
 def test_all_that_a_killed_sender_leaves_expires_within_minutes(pool):
-    script = f"import {pool.name} as shop; shop.add.infer(bytes(50_000), b'', pause=1)"
+    script = f"import {pool.name} as shop; shop.add.infer(bytes(50_000), b'', gate='orphaned')"
     before = set(pool.server.client.keys("*"))
     sender = pool.spawn(sys.executable, "-c", script)
-    until(lambda: pool.server.keys("*payload*"))
+    until(lambda: pool.notes("orphaned"))
     sender.signal(signal.SIGKILL)
+    sender.wait()
+    pool.release("orphaned")
     until(lambda: len(pool.server.keys("*payload*")) == 2)
     left = [key for key in set(pool.server.client.keys("*")) - before if "inflight" not in str(key)]
     assert left
@@ -280,14 +287,16 @@ def test_a_killed_worker_and_a_redis_that_loses_its_data_lose_no_call_and_cross_
         site.await_state(worker, "ready")
 
     def faults():
-        until(lambda: len({note["pid"] for note in site.notes("ran")}) == 2)
+        until(lambda: len({note["pid"] for note in site.notes("killed")}) == 2)
         workers[0].signal(signal.SIGKILL)
-        ran = len(site.notes("ran"))
-        until(lambda: len(site.notes("ran")) > ran + 2)
+        workers[0].wait()
+        site.release("killed")
+        until(lambda: site.notes("lost"))
         site.server.kill(lose_data=True)
         site.server.start()
+        site.release("lost")
 
-    calls = [shop.add.ainfer(n, n, tag="ran", pause=0.1) for n in range(200)]
+    calls = [shop.add.ainfer(n, n, gate="killed" if n < 40 else "lost") for n in range(200)]
     assert together([*calls, asyncio.to_thread(faults)]) == [*range(0, 400, 2), None]
 
 

@@ -51,7 +51,8 @@ def test_a_success_and_a_failure_have_timings_and_stock_celery_reads_them(pool):
 def test_calls_that_are_terminated_or_expire_have_timings(pool):
     running = pool.module.hold.delay("terminated")
     until(lambda: pool.notes("holding"))
-    expired = pool.module.hold.apply_async(["never"], expires=0.01)
+    until(lambda: pool.module.app.control.inspect(["net@lab"], timeout=60).active()["net@lab"])
+    expired = pool.module.hold.apply_async(["never"], expires=0)
     running.revoke(terminate=True)
     assert until(lambda: running.timings).batch_size == 1
     assert until(lambda: expired.timings).batch_size == 0

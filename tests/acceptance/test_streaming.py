@@ -23,7 +23,7 @@ from gpuworkers.model import parts
 parts.MOST_PARTS = 2000
 app.conf.result_expires = 600
 
-@gpu.model(memory="1GiB", framework="other")
+@gpu.model(memory="1GiB", framework="other", cancel_grace=60)
 def net(slot):
     note("load")
 
@@ -64,7 +64,7 @@ def endless(model, pause):
     finally:
         note("stopped", pause=pause)
 
-@gpu.task(model=net, batch=3, batch_sizes=(4,), max_wait=5)
+@gpu.task(model=net, batch=3, batch_sizes=(4,), max_wait=60)
 def spell(model, words, *, gate=None):
     note("spelling", words=words)
     for place in range(max(map(len, words))):

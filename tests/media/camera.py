@@ -16,7 +16,7 @@ import av
 import pytest
 
 from tests.media.clips import RATE, numbered
-from tests.support.waiting import free_port
+from tests.support.waiting import free_port, until
 
 PASSWORD = "s3cret"
 
@@ -63,7 +63,10 @@ class Camera:
         self.server = subprocess.Popen([self._program, "mediamtx.yml"], cwd=self._folder)
         self._stopped = threading.Event()
         self._publisher = threading.Thread(target=self._keep_publishing, daemon=True)
+        sent = self.frames_sent
         self._publisher.start()
+        until(lambda: self.frames_sent > sent or self.server.poll() is not None)
+        assert self.server.poll() is None, "mediamtx did not start"
 
     def stop(self):
         self._stopped.set()

@@ -28,7 +28,7 @@ def news(live):
 def test_a_slow_consumer_gets_the_newest_frame_and_none_of_those_it_missed(camera):
     with LiveStreams([camera.url], fps=RATE) as live:
         first = number_of(next(news(live)).pixels())
-        until(lambda: camera.frames_sent > first + 3 * RATE)
+        until(lambda: (held := live._newest.get(camera.url)) and number_of(held.pixels()) > first + RATE)
         _, (snapshot,) = live.take()
     assert number_of(snapshot.pixels()) > first + RATE
 

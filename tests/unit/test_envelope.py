@@ -99,6 +99,7 @@ def test_an_ordinary_tasks_arguments_are_left_alone():
 
 def test_a_file_lasts_its_time_and_a_grace_period_after_release(tmp_path, monkeypatch):
     payloads, now = Payloads(tmp_path, broker=None), time.time()
+    monkeypatch.setattr(time, "time", lambda: now)
 
     def stored(seconds):
         packer = payloads.packer()
