@@ -1,5 +1,6 @@
 """A Redis client that reaches the broker of the GPU queues the way Celery does."""
 
+import hashlib
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from .clock import Clock
 from .failover import follow_failovers
 from .keys import Keys
 from .outage import is_full, through_outage
+from .pipeline import Connections, Pipeline
 from .urls import check_url
 
 SOCKET_TIMEOUT_SECONDS = 3.0
@@ -101,7 +103,8 @@ class Broker:
         self.has_sentinel = self._connection.transport_cls == "sentinel"
         self.keys = Keys(channel.global_keyprefix, channel.sep, channel.priority_steps)
         self.clock = Clock(self.now)
-        self._scripts: dict[str, Any] = {}
+        self._connections = Connections(channel.pool, keeps=not self.has_sentinel)
+        self._scripts: dict[str, tuple[bytes, str]] = {}
 
     def _open_channel(self) -> Any:
         """A Redis that is reading its data back is waited for, since a reboot starts it with its workers."""
@@ -114,15 +117,23 @@ class Broker:
             lambda: self._connection.ensure_connection(max_retries=0).default_channel, passes=is_loading
         )
 
-    def run(self, script: str, *args: str | bytes | int, client: Any = None) -> Any:
-        if script not in self._scripts:
-            source = self.keys.lua_constants() + lua("queues") + lua("common") + lua(script)
-            self._scripts[script] = self.redis.register_script(source)
-        return self._scripts[script](args=args, client=client)
+    def command(self, *words: Any) -> Any:
+        """The reply as Redis gives it, for less work than through `redis`."""
+        return self._connections.round_trip([words])[0]
 
-    def dedicated_client(self) -> Any:
-        """One that keeps its connection. The pool would check one out and back in for every command."""
-        return redis.Redis(connection_pool=self.redis.connection_pool, single_connection_client=True)
+    def pipeline(self, *, atomic: bool = False) -> Any:
+        """The same for many commands. Only an atomic one is a transaction."""
+        return Pipeline(self._connections, atomic=atomic)
+
+    def run(self, script: str, *args: str | bytes | int) -> Any:
+        if script not in self._scripts:
+            source = (self.keys.lua_constants() + lua("queues") + lua("common") + lua(script)).encode()
+            self._scripts[script] = source, hashlib.sha1(source, usedforsecurity=False).hexdigest()
+        source, digest = self._scripts[script]
+        try:
+            return self.command("EVALSHA", digest, 0, *args)
+        except exceptions.NoScriptError:
+            return self.command("EVAL", source, 0, *args)
 
     def now(self) -> float:
         """Redis's clock, which all hosts share."""

@@ -4,8 +4,6 @@ import json
 import threading
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
 from .connection import Broker
 from .keys import BULK_PRIORITY, fair_queue, is_routed_queue, shared_queue, side_queue
@@ -72,10 +70,6 @@ class Inbox:
         self._sibling_lists: list[str] = []
         self._held: dict[str, bytes] = {}
         self._lay_out()
-
-    @cached_property
-    def _client(self) -> Any:
-        return self._broker.dedicated_client()
 
     @property
     def queues(self) -> list[str]:
@@ -150,7 +144,7 @@ class Inbox:
         Word of a new countdown or sibling lasts for only `NEWS_SECONDS`, so ask more often than that.
         """
         news = self._broker.keys("news", self.model)
-        return bool(self._client.exists(news, *self.watched(labels), *self._sibling_lists))
+        return bool(self._broker.command("EXISTS", news, *self.watched(labels), *self._sibling_lists))
 
     def side_queues(self, labels: Iterable[str]) -> list[str]:
         return [side_queue(queue, label) for label in labels for queue in self._served.queues]
@@ -179,7 +173,6 @@ class Inbox:
             *(self.holder, self.model, json.dumps(acks), wanted, first),
             *(served.sources, self._bulk, int(chunk)),
             *(self._shared[0], int(steals), seen_list, seen_digest, json.dumps(side_sources)),
-            client=self._client,
         )
         self._seen = seen
         self._sibling_lists = [name for sibling in siblings or () for name in lists(sibling.decode())]

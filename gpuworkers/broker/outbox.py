@@ -55,7 +55,7 @@ def _digest(tenant: str) -> bytes:
 
 @lru_cache(maxsize=32)
 def _script(keys: Keys, name: str) -> bytes:
-    """For EVAL, since with EVALSHA a pipeline would first ask whether Redis has it. So it is kept short."""
+    """For EVAL, since Redis might not know its digest, and a pipeline cannot try again. So it is kept short."""
     source = keys.lua_constants() + lua("queues") + lua(name)
     return re.sub(r"(?m)^ *(--.*\n)?", "", source).encode()
 
@@ -69,7 +69,7 @@ class Outbox:
 
     def send(self, outgoing: Outgoing) -> None:
         """Raises `OverloadedError` if it is refused."""
-        pipeline = self._broker.redis.pipeline(transaction=False)
+        pipeline = self._broker.pipeline()
         self.stage(pipeline, outgoing)
         self.check(outgoing, pipeline.execute()[-1])
 

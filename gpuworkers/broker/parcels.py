@@ -39,7 +39,7 @@ def pipeline_for(broker: Broker, parcels: Sequence[Parcel], *, atomic: bool = Fa
         each.outgoing.items > 1 or each.outgoing.bulk or (each.packer and each.packer.payload)
         for each in parcels
     )
-    return broker.redis.pipeline(transaction=atomic)
+    return broker.pipeline(atomic=atomic)
 
 
 def send_parcels(broker: Broker, payloads: Payloads, parcels: Sequence[Parcel], pipeline: Any = None) -> Any:

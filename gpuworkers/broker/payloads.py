@@ -58,7 +58,7 @@ class Payloads:
         """Keep what `packer` left out of its message, if anything, for `seconds`."""
         if packer.payload is None or self.folder is not None:
             return self.stage(None, packer, seconds)
-        pipeline = self._broker().redis.pipeline(transaction=False)
+        pipeline = self._broker().pipeline()
         reference = self.stage(pipeline, packer, seconds)
         pipeline.execute()
         return reference
@@ -87,7 +87,7 @@ class Payloads:
     def read(self, name: str, where: str) -> bytes:
         if where == IN_REDIS:
             broker = self._broker()
-            data: bytes | None = broker.redis.get(broker.keys("payload", name))
+            data: bytes | None = broker.command("GET", broker.keys("payload", name))
             if data is None and broker.has_sentinel:  # A master that was just replaced still answers reads.
                 data = broker.run("read_payload", name)
             if data is None:
@@ -108,7 +108,7 @@ class Payloads:
         if not names:
             return {}
         broker = self._broker()
-        found = broker.redis.mget([broker.keys("payload", name) for name in names])
+        found = broker.command("MGET", *(broker.keys("payload", name) for name in names))
         return {name: data for name, data in zip(names, found, strict=True) if data is not None}
 
     def unpacker(self, known: Mapping[str, bytes] = {}) -> Unpacker:
@@ -121,7 +121,7 @@ class Payloads:
     def keep(self, references: Sequence[Reference], seconds: float) -> None:
         """Set how much longer payloads live. At zero they go now."""
         in_redis = any(where == IN_REDIS for _, where in filter(_is_well_formed, references))
-        pipeline = self._broker().redis.pipeline(transaction=False) if in_redis else None
+        pipeline = self._broker().pipeline() if in_redis else None
         self.stage_keep(pipeline, references, seconds)
         if pipeline is not None:
             pipeline.execute()

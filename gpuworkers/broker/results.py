@@ -210,7 +210,7 @@ class ResultWriter:
 
         def write() -> None:
             assert buffer.broker is not None
-            pipeline = buffer.broker.redis.pipeline(transaction=False)
+            pipeline = buffer.broker.pipeline()
             for stage in buffer.payloads:
                 stage(pipeline)
             pipeline.execute()

@@ -57,7 +57,6 @@ class Stream:
         """It turns false when a send or a reply has been lost. Both ends count the sends."""
         self._broker = broker
         self._payloads = payloads
-        self._redis = broker.redis
         self._marker = broker.keys("stream", self.id)
         self._replies = broker.keys("replies", self.id)
         self._sends = 0
@@ -65,7 +64,7 @@ class Stream:
     def send(self, parcels: Sequence[Parcel], replaced: Sequence[Sent], counting: str | None) -> int:
         """Returns how many workers the model `counting` has."""
         pipeline = pipeline_for(self._broker, parcels, atomic=bool(replaced))
-        pipeline.set(self._marker, self._sends + 1, ex=self.seconds, get=True)
+        pipeline.execute_command("SET", self._marker, self._sends + 1, "EX", self.seconds, "GET")
         if counting is not None:
             pipeline.hlen(self._broker.keys("members", counting))
         self._stage_withdrawals(pipeline, replaced)
@@ -80,9 +79,9 @@ class Stream:
         With a timeout of zero, it does not wait. Unless `many` are expected, it may take only the first.
         """
         if timeout and not (many or spent):
-            texts = (self._redis.blpop([self._replies], timeout) or ())[1:]
+            texts = (self._broker.command("BLPOP", self._replies, timeout) or ())[1:]
         else:
-            pipeline = self._redis.pipeline(transaction=False)
+            pipeline = self._broker.pipeline()
             self._payloads.stage_keep(pipeline, spent, 0)
             if timeout:
                 pipeline.blpop([self._replies], timeout)
@@ -95,24 +94,24 @@ class Stream:
 
     def verify(self) -> None:
         """Ask whether Redis still knows of every send."""
-        self._compare(self._redis.get(self._marker))
+        self._compare(self._broker.command("GET", self._marker))
 
     def withdraw(self, messages: Sequence[Sent]) -> list[bool]:
         """Returns whether each was removed, since no worker had taken it."""
-        pipeline = self._redis.pipeline(transaction=False)
+        pipeline = self._broker.pipeline()
         places = self._stage_withdrawals(pipeline, messages)
         replies = pipeline.execute()
         return [bool(replies[place]) for place in places]
 
     def renew(self) -> list[Reference]:
         """Keep the stream open, and return the payloads of the replies that wait to be read."""
-        transaction = self._redis.pipeline().lrange(self._replies, 0, -1)
+        transaction = self._broker.pipeline(atomic=True).lrange(self._replies, 0, -1)
         transaction.expire(self._marker, self.seconds).expire(self._replies, self.seconds)
         return _payloads_of(transaction.execute()[0])
 
     def close(self, unanswered: Sequence[Sent]) -> list[Reference]:
         """Withdraw the messages that no worker has taken, and return the payloads of the unread replies."""
-        transaction = self._redis.pipeline()
+        transaction = self._broker.pipeline(atomic=True)
         transaction.lrange(self._replies, 0, -1).delete(self._marker, self._replies)
         self._stage_withdrawals(transaction, unanswered)
         return _payloads_of(transaction.execute()[0])
@@ -180,12 +179,11 @@ def send_replies(broker: Broker, payloads: Payloads, replies: Sequence[tuple[str
     keys = [broker.keys(kind, stream) for stream, _, _ in replies for kind in ("stream", "replies")]
     # A transaction, so that no reply is delivered whose payload a full Redis has refused.
     in_redis = payloads.folder is None and any(packer.payload for _, _, packer in replies)
-    client = broker.redis.pipeline() if in_redis else broker.redis
+    pipeline = broker.pipeline(atomic=in_redis)
     for _, _, packer in replies:
-        payloads.stage(client, packer, STREAM_SECONDS)
-    # The script goes as text, since in a pipeline redis-py would first ask whether Redis has it.
-    sent = client.eval(lua("reply"), len(keys), *keys, STREAM_SECONDS, *texts)
-    lifetimes = client.execute()[-1] if in_redis else sent
+        payloads.stage(pipeline, packer, STREAM_SECONDS)
+    # The script goes as text, since Redis might not know its digest, and a pipeline cannot try again.
+    lifetimes = pipeline.eval(lua("reply"), len(keys), *keys, STREAM_SECONDS, *texts).execute()[-1]
     for reference, seconds in zip(references, lifetimes, strict=True):
         # The stream is closed, or belongs to an older sender, which does not renew it and asks for a day.
         if reference and not 0 < seconds <= STREAM_SECONDS:

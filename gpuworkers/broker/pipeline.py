@@ -1,0 +1,103 @@
+"""A lean pipeline for the commands that every call waits on.
+
+For one small command, redis-py's own client and pool do several times the work of the socket: they check a
+connection out and in, record metrics, and convert the reply. This keeps their connections and their names for
+commands, and leaves the rest out. So replies are as Redis gives them, such as 1 where redis-py has True.
+"""
+
+import os
+import select
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from redis.commands import CoreCommands
+from redis.exceptions import ResponseError
+
+from ..upstream.sockets import socket_of
+
+Command = tuple[Any, ...]
+
+
+class Connections:
+    """Keeps a pool's connections at hand between round trips. Any thread may use it.
+
+    Behind Sentinel give `keeps=False`, since only the pool drops its connections to a former master.
+    """
+
+    def __init__(self, pool: Any, *, keeps: bool) -> None:
+        self._pool = pool
+        self._idle: deque[Any] = deque()
+        self._put_back = self._idle.append if keeps else pool.release
+
+    def round_trip(self, commands: Sequence[Command]) -> list[Any]:
+        """Send them once, and return every reply. The first that is an error is raised."""
+        connection = self._take()
+        try:
+            connection.send_packed_command(connection.pack_commands(commands), check_health=False)
+            replies = [_reply(connection) for _ in commands]
+        except BaseException:
+            connection.disconnect()  # Whoever had it next would read the rest of these replies.
+            self._pool.release(connection)
+            raise
+        self._put_back(connection)
+        return _checked(replies)
+
+    def _take(self) -> Any:
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            return self._pool.get_connection()
+        if connection.pid != os.getpid():  # It is the parent's, from before a fork.
+            return self._pool.get_connection()
+        if _is_quiet(socket_of(connection)):
+            return connection
+        connection.disconnect()
+        self._pool.release(connection)
+        return self._pool.get_connection()
+
+
+class Pipeline(CoreCommands):
+    """Collects commands by redis-py's methods, for one round trip."""
+
+    def __init__(self, connections: Connections, *, atomic: bool) -> None:
+        self._connections = connections
+        self._atomic = atomic
+        self._commands: list[Command] = []
+
+    def __len__(self) -> int:
+        return len(self._commands)
+
+    def execute_command(self, *command: Any, **_: Any) -> Any:
+        self._commands.append(command)
+        return self
+
+    def execute(self) -> list[Any]:
+        if not self._commands:
+            return []
+        if not self._atomic:
+            return self._connections.round_trip(self._commands)
+        return _checked(self._connections.round_trip([("MULTI",), *self._commands, ("EXEC",)])[-1])
+
+
+def _is_quiet(socket: Any) -> bool:
+    """An idle connection that has something to read has been closed by the server."""
+    if socket is None:
+        return False
+    poller = select.poll()
+    poller.register(socket, select.POLLIN)
+    return not poller.poll(0)
+
+
+def _reply(connection: Any) -> Any:
+    try:
+        return connection.read_response()
+    except ResponseError as error:
+        return error
+
+
+def _checked(replies: list[Any]) -> list[Any]:
+    for reply in replies:
+        if isinstance(reply, Exception):
+            raise reply
+    return replies
