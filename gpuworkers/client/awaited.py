@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import os
 import time
 import uuid
 from collections import deque
@@ -30,6 +31,8 @@ class _Call:
     """The caller's, in which tracers look for the span that a task belongs to."""
     sent: asyncio.Future[Any]
     """Is given the task's `AsyncResult`, or a `Failure`."""
+    task_id: str | None = None
+    """None until the thread that sends has come to it."""
     result: Any = None
     parcels: list[Parcel] = field(default_factory=list)
 
@@ -37,7 +40,7 @@ class _Call:
         held_parcels.set(self.parcels)
         if self.deadline is not None:  # It runs from the call, and not from now.
             self.options["deadline"] = max(0.001, self.deadline.at - time.monotonic())
-        self.result = self.task.apply_async(self.args, self.kwargs, **self.options)
+        self.result = self.task.apply_async(self.args, self.kwargs, task_id=self.task_id, **self.options)
         self.result._deadline = self.deadline
 
     def size(self) -> int:
@@ -54,13 +57,12 @@ class AwaitedTasks:
 
     async def acall(self, task: Any, options: CallOptions, args: Row, kwargs: Mapping[str, Any]) -> Any:
         loop = asyncio.get_running_loop()
-        task_id, sent = str(uuid.uuid4()), loop.create_future()
-        given: dict[str, Any] = {"task_id": task_id}
-        if options.priority is not None:
-            given["priority"] = options.priority
+        sent = loop.create_future()
+        given: dict[str, Any] = {} if options.priority is None else {"priority": options.priority}
         seconds = options.deadline or self._runtime.tasks[task.name].deadline
         deadline = None if seconds is None else Deadline(task.name, seconds, time.monotonic() + seconds)
-        self._unsent.append(_Call(task, args, kwargs, given, deadline, contextvars.copy_context(), sent))
+        call = _Call(task, args, kwargs, given, deadline, contextvars.copy_context(), sent)
+        self._unsent.append(call)
         self._bell.ring(sent)
         try:
             result = await answer_of(sent, seconds, None)
@@ -70,7 +72,8 @@ class AwaitedTasks:
                 raise result.error
             return await result.aget()
         except asyncio.CancelledError:
-            loop.run_in_executor(None, self._revoke, task_id)
+            if call.task_id is not None:
+                loop.run_in_executor(None, self._revoke, call.task_id)
             raise
 
     def _send(self) -> None:
@@ -84,8 +87,9 @@ class AwaitedTasks:
             deliver((call.sent, _outcome(call)) for call in calls)
 
     def _encoded(self) -> Iterator[_Call]:
-        for _ in range(len(self._unsent)):
+        for task_id in _new_ids(len(self._unsent)):
             call = self._unsent.popleft()
+            call.task_id = task_id  # First, so that a call that is cancelled is either revoked or skipped.
             if call.sent.done():  # Cancelled, or too late.
                 continue
             try:
@@ -100,6 +104,12 @@ class AwaitedTasks:
     def _revoke(self, task_id: str) -> None:
         with suppress(*REDIS_ERRORS):
             self._runtime.app.control.revoke(task_id)
+
+
+def _new_ids(count: int) -> list[str]:
+    """With one request for randomness, since each request passes the GIL to another thread and back."""
+    random = os.urandom(16 * count)
+    return [str(uuid.UUID(bytes=random[at : at + 16], version=4)) for at in range(0, len(random), 16)]
 
 
 def _outcome(call: _Call) -> Any:

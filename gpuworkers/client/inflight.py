@@ -3,7 +3,6 @@
 import logging
 import threading
 import time
-import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -54,7 +53,8 @@ class InFlight:
 
     @property
     def is_idle(self) -> bool:
-        return not self._chunks
+        """Whether `receive` has nothing to do: no reply to wait for, and no payload to remove."""
+        return not (self._chunks or self._spent)
 
     def send(self, chunks: Sequence[Chunk], *, counting: str | None = None) -> int:
         """In one round trip. A chunk that was sent before replaces itself, so after an error, call it again.
@@ -177,7 +177,7 @@ class InFlight:
         headers: dict[str, Any] = {
             "lang": "py",
             "task": spec.name,
-            "id": str(uuid.uuid4()),
+            "id": f"{self._stream.id}-{chunk.first}",
             "argsrepr": chunk.label or f"<{chunk.count} live call{'s' * (chunk.count > 1)}>",
             "kwargsrepr": chunk.kwargs_label,
             "ignore_result": True,

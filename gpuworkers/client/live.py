@@ -138,18 +138,19 @@ class LiveCalls:
     def _receive(self, in_flight: InFlight) -> None:
         renewed = time.monotonic()
         while True:
-            if not self._heard(in_flight):
-                self._has_sent.clear()
-                if in_flight.is_idle:
-                    self._has_sent.wait()
+            self._hear(in_flight)
+            self._has_sent.clear()
+            if in_flight.is_idle:
+                self._has_sent.wait()
             if time.monotonic() - renewed >= in_flight.renewal_seconds:
                 in_flight.renew()
                 renewed = time.monotonic()
 
-    def _heard(self, in_flight: InFlight) -> bool:
+    def _hear(self, in_flight: InFlight) -> None:
         """An outage is waited out. Any other error is that of every call in flight."""
         try:
-            return bool(in_flight.receive(RECEIVE_SECONDS))
+            in_flight.receive(RECEIVE_SECONDS)
+            return
         except REDIS_ERRORS as error:
             in_flight.interrupt(error)
             if not is_passing(error):
@@ -157,7 +158,6 @@ class LiveCalls:
         except Exception as error:
             in_flight.fail(error)
         time.sleep(RETRY_SECONDS)
-        return False
 
 
 def _value(outcome: Any, chunk: Chunk) -> Any:

@@ -1,7 +1,7 @@
 """Takes the place of kombu's producer for GPU tasks, whose Redis need not be the app's own broker."""
 
 import base64
-import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
@@ -130,7 +130,7 @@ class OutboxProducer:
             "delivery_info": {"exchange": "", "routing_key": routing_key},
             "priority": priority or 0,
             "body_encoding": "base64",
-            "delivery_tag": os.urandom(16).hex(),
+            "delivery_tag": f"{properties.get('correlation_id')}-{time.time_ns()}",
         }
         fields = {
             "body": base64.b64encode(str_to_bytes(data)).decode(),
