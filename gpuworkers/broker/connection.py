@@ -1,6 +1,5 @@
 """A Redis client that reaches the broker of the GPU queues the way Celery does."""
 
-import hashlib
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -104,7 +103,7 @@ class Broker:
         self.keys = Keys(channel.global_keyprefix, channel.sep, channel.priority_steps)
         self.clock = Clock(self.now)
         self._connections = Connections(channel.pool, keeps=not self.has_sentinel)
-        self._scripts: dict[str, tuple[bytes, str]] = {}
+        self._scripts: dict[str, str] = {}
 
     def _open_channel(self) -> Any:
         """A Redis that is reading its data back is waited for, since a reboot starts it with its workers."""
@@ -127,13 +126,8 @@ class Broker:
 
     def run(self, script: str, *args: str | bytes | int) -> Any:
         if script not in self._scripts:
-            source = (self.keys.lua_constants() + lua("queues") + lua("common") + lua(script)).encode()
-            self._scripts[script] = source, hashlib.sha1(source, usedforsecurity=False).hexdigest()
-        source, digest = self._scripts[script]
-        try:
-            return self.command("EVALSHA", digest, 0, *args)
-        except exceptions.NoScriptError:
-            return self.command("EVAL", source, 0, *args)
+            self._scripts[script] = self.keys.lua_constants() + lua("queues") + lua("common") + lua(script)
+        return self._connections.run(self._scripts[script], (), args)
 
     def now(self) -> float:
         """Redis's clock, which all hosts share."""

@@ -55,7 +55,7 @@ def _digest(tenant: str) -> bytes:
 
 @lru_cache(maxsize=32)
 def _script(keys: Keys, name: str) -> bytes:
-    """For EVAL, since Redis might not know its digest, and a pipeline cannot try again. So it is kept short."""
+    """For EVAL, since a pipeline cannot try again if Redis lacks a digest. So it is kept short."""
     source = keys.lua_constants() + lua("queues") + lua(name)
     return re.sub(r"(?m)^ *(--.*\n)?", "", source).encode()
 

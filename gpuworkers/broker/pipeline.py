@@ -5,14 +5,16 @@ connection out and in, record metrics, and convert the reply. This keeps their c
 commands, and leaves the rest out. So replies are as Redis gives them, such as 1 where redis-py has True.
 """
 
+import hashlib
 import os
 import select
 from collections import deque
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from redis.commands import CoreCommands
-from redis.exceptions import ResponseError
+from redis.exceptions import NoScriptError, ResponseError
 
 from ..upstream.sockets import socket_of
 
@@ -34,7 +36,7 @@ class Connections:
         """Send them once, and return every reply. The first that is an error is raised."""
         connection = self._take()
         try:
-            connection.send_packed_command(connection.pack_commands(commands), check_health=False)
+            connection.send_packed_command(connection.pack_commands(commands))
             replies = [_reply(connection) for _ in commands]
         except BaseException:
             connection.disconnect()  # Whoever had it next would read the rest of these replies.
@@ -42,6 +44,13 @@ class Connections:
             raise
         self._put_back(connection)
         return _checked(replies)
+
+    def run(self, script: str, keys: Sequence[Any], args: Sequence[Any]) -> Any:
+        """Run a Lua script by its digest, or by its text if Redis does not know it yet."""
+        try:
+            return self.round_trip([("EVALSHA", _digest(script), len(keys), *keys, *args)])[0]
+        except NoScriptError:
+            return self.round_trip([("EVAL", script, len(keys), *keys, *args)])[0]
 
     def _take(self) -> Any:
         try:
@@ -78,6 +87,11 @@ class Pipeline(CoreCommands):
         if not self._atomic:
             return self._connections.round_trip(self._commands)
         return _checked(self._connections.round_trip([("MULTI",), *self._commands, ("EXEC",)])[-1])
+
+
+@cache
+def _digest(script: str) -> str:
+    return hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
 
 
 def _is_quiet(socket: Any) -> bool:

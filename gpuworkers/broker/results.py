@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from celery import states
-from celery.backends.redis import RedisBackend
+from celery.backends.redis import RedisBackend, SentinelBackend
 from celery.backends.rpc import RPCBackend
 from kombu.exceptions import EncodeError
 
@@ -22,6 +22,7 @@ from ..values.envelope import Packer
 from .connection import Broker, lua
 from .outage import OutageRetry, is_outage, through_outage
 from .payloads import Payloads
+from .pipeline import Connections
 from .timings import stored_timings
 
 SOCKET_TIMEOUT_SECONDS = 10.0
@@ -77,7 +78,8 @@ class ResultWriter:
         if isinstance(backend, RedisBackend):
             _wait_out_outages(backend)
             self._extended, self._timezone = backend.app.conf.result_extended, backend.app.timezone
-            self._script = backend.client.register_script(lua("store_results"))
+            has_sentinel = isinstance(backend, SentinelBackend)
+            self._connections = Connections(backend.client.connection_pool, keeps=not has_sentinel)
             self._count_chord_part = backend.on_chord_part_return
             setattr(backend, STORE, self._store)
             backend.on_chord_part_return = self._on_chord_part_return
@@ -227,7 +229,7 @@ class ResultWriter:
         """Returns those that met another value than expected, and may replace it."""
         keys = list(writes)
         arguments = [field for each in writes.values() for field in (each.value, each.seconds, each.expected)]
-        conflicts = self._script(keys=keys, args=arguments)
+        conflicts = self._connections.run(lua("store_results"), keys, arguments)
         return {
             keys[index]: replace(writes[keys[index]], expected=actual)
             for index, actual in zip(conflicts[::2], conflicts[1::2], strict=True)

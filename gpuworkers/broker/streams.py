@@ -182,7 +182,7 @@ def send_replies(broker: Broker, payloads: Payloads, replies: Sequence[tuple[str
     pipeline = broker.pipeline(atomic=in_redis)
     for _, _, packer in replies:
         payloads.stage(pipeline, packer, STREAM_SECONDS)
-    # The script goes as text, since Redis might not know its digest, and a pipeline cannot try again.
+    # The script goes as text, since a pipeline cannot try again if Redis lacks a digest.
     lifetimes = pipeline.eval(lua("reply"), len(keys), *keys, STREAM_SECONDS, *texts).execute()[-1]
     for reference, seconds in zip(references, lifetimes, strict=True):
         # The stream is closed, or belongs to an older sender, which does not renew it and asks for a day.
