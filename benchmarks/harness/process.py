@@ -9,7 +9,6 @@ import psutil
 
 from gpuworkers.processes.tether import Tether
 
-from .cpu import cpu_seconds
 from .waiting import BenchmarkError
 
 _LOG_TAIL_CHARACTERS = 1500
@@ -58,10 +57,6 @@ class Process:
         for member in self.family():
             with suppress(psutil.NoSuchProcess):
                 member.send_signal(number)
-
-    def cpu_seconds(self) -> float:
-        """User and system time of the whole family."""
-        return cpu_seconds(self.pids())
 
     def peak_bytes(self) -> int:
         return sum(peak_bytes(member.pid) for member in self.family())

@@ -19,7 +19,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ..harness.cpu import cpu_seconds
+from ..harness.cpu import CpuMeter
 from ..harness.waiting import PATIENCE_SECONDS, BenchmarkError
 from ..workloads.functions import Workload
 from .clients import ASYNC_CLIENTS, BLOCKING_CLIENTS, AsyncCall, Call
@@ -91,9 +91,9 @@ class Run:
         """Its start, its end, and the CPU time spent in it."""
         pids = [os.getpid(), *self._job.pids]
         self._let_run(self._job.seconds / 5)
-        start, cpu = time.perf_counter(), cpu_seconds(pids)
+        start, cpu = time.perf_counter(), CpuMeter(pids)
         self._let_run(self._job.seconds)
-        window = start, time.perf_counter(), cpu_seconds(pids) - cpu
+        window = start, time.perf_counter(), cpu.seconds()
         self._over.set()
         return window
 

@@ -13,6 +13,7 @@ from gpuworkers.broker.registry import Registry
 from tests.support.cards import STANDINS, Cards, card_uuid
 
 from .. import report
+from ..harness.cpu import CpuMeter
 from ..harness.recipe import Recipe
 from ..harness.redis_server import connect
 from ..harness.rig import Rig
@@ -79,10 +80,10 @@ class _Meter:
     @contextmanager
     def _window(self) -> Iterator[_Use]:
         use = _Use()
-        started, commands, cpu_seconds = time.monotonic(), self._commands(), self._process.cpu_seconds()
+        started, commands, cpu = time.monotonic(), self._commands(), CpuMeter(self._process.pids())
         yield use
         seconds = time.monotonic() - started
-        use.cpu_seconds = (self._process.cpu_seconds() - cpu_seconds) / seconds
+        use.cpu_seconds = cpu.seconds() / seconds
         use.commands = (self._commands() - commands - 1) / seconds  # One is our own INFO.
         use.calls /= seconds
 

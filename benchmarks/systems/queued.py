@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..harness.cpu import CpuMeter
 from ..harness.process import Process
 from ..harness.recipe import Recipe
 from ..harness.rig import Rig
@@ -34,8 +35,8 @@ class QueuedSystem(System):
         """Fill the queue behind a held worker, then measure from its release to the last stored result."""
         (worker,) = self.workers
         backlog = Backlog(self.app, self.recipe, repeated(items, count))
-        cpu_before = worker.cpu_seconds()
+        cpu = CpuMeter(worker.pids())
         rate = backlog.drain()
-        cpu_seconds = worker.cpu_seconds() - cpu_before
+        cpu_seconds = cpu.seconds()
         backlog.take_results()
         return Drain(rate, cpu_seconds / count)

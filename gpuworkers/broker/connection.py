@@ -122,7 +122,7 @@ class Broker:
 
     def pipeline(self, *, atomic: bool = False) -> Any:
         """The same for many commands. Only an atomic one is a transaction."""
-        return Pipeline(self._connections, atomic=atomic)
+        return Pipeline(self._connections, atomic=atomic)  # type: ignore[abstract]
 
     def run(self, script: str, *args: str | bytes | int) -> Any:
         if script not in self._scripts:

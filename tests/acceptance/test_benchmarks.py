@@ -5,11 +5,13 @@ import pickle
 import subprocess
 import sys
 import time
+from subprocess import PIPE
 
 import psutil
 import pytest
 
 from benchmarks import report
+from benchmarks.harness.cpu import CpuMeter
 from benchmarks.harness.rig import open_rig
 from benchmarks.harness.versions import RELEASE_COMMIT, REPOSITORY
 from benchmarks.harness.waiting import BenchmarkError
@@ -193,3 +195,13 @@ def test_a_row_is_shown_as_markdown_with_the_median_and_range_of_paired_ratios(c
         "| theirs, items/s | 20 (10 to 30) |",
         "| ours / theirs | 2 (1 to 3) |",
     ]
+
+
+def test_a_process_that_exits_takes_nothing_off_the_cpu_time_of_the_others():
+    with subprocess.Popen(
+        [sys.executable, "-c", "print(flush=True); input()"], stdin=PIPE, stdout=PIPE
+    ) as child:
+        child.stdout.readline()
+        meter = CpuMeter([child.pid])
+        child.communicate(b"\n")
+    assert meter.seconds() == 0
