@@ -7,22 +7,23 @@ commands, and leaves the rest out. So replies are as Redis gives them, such as 1
 
 import hashlib
 import os
-import select
 from collections import deque
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 from redis.commands import CoreCommands
-from redis.exceptions import NoScriptError, ResponseError
-
-from ..upstream.sockets import socket_of
+from redis.exceptions import NoScriptError, RedisError, ResponseError
 
 Command = tuple[Any, ...]
 
+MOST_KEPT = 4
+SHARE_KEPT = 1 / 16
+"""Of a pool's limit. The pool's other users cannot have what is kept, so none is kept of a small pool."""
+
 
 class Connections:
-    """Keeps a pool's connections at hand between round trips. Any thread may use it.
+    """Keeps a few of a pool's connections at hand between round trips. Any thread may use it.
 
     Behind Sentinel give `keeps=False`, since only the pool drops its connections to a former master.
     """
@@ -30,7 +31,7 @@ class Connections:
     def __init__(self, pool: Any, *, keeps: bool) -> None:
         self._pool = pool
         self._idle: deque[Any] = deque()
-        self._put_back = self._idle.append if keeps else pool.release
+        self._most_idle = min(MOST_KEPT, int(pool.max_connections * SHARE_KEPT)) if keeps else 0
 
     def round_trip(self, commands: Sequence[Command]) -> list[Any]:
         """Send them once, and return every reply. The first that is an error is raised."""
@@ -42,7 +43,10 @@ class Connections:
             connection.disconnect()  # Whoever had it next would read the rest of these replies.
             self._pool.release(connection)
             raise
-        self._put_back(connection)
+        if len(self._idle) < self._most_idle:
+            self._idle.append(connection)
+        else:
+            self._pool.release(connection)
         return _checked(replies)
 
     def run(self, script: str, keys: Sequence[Any], args: Sequence[Any]) -> Any:
@@ -59,7 +63,7 @@ class Connections:
             return self._pool.get_connection()
         if connection.pid != os.getpid():  # It is the parent's, from before a fork.
             return self._pool.get_connection()
-        if _is_quiet(socket_of(connection)):
+        if _is_quiet(connection):
             return connection
         connection.disconnect()
         self._pool.release(connection)
@@ -94,13 +98,12 @@ def _digest(script: str) -> str:
     return hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
 
 
-def _is_quiet(socket: Any) -> bool:
-    """An idle connection that has something to read has been closed by the server."""
-    if socket is None:
+def _is_quiet(connection: Any) -> bool:
+    """False for an idle connection that the server has closed, or has sent something to."""
+    try:
+        return not connection.can_read(timeout=0)
+    except RedisError:
         return False
-    poller = select.poll()
-    poller.register(socket, select.POLLIN)
-    return not poller.poll(0)
 
 
 def _reply(connection: Any) -> Any:

@@ -8,6 +8,7 @@ import redis
 
 from gpuworkers.broker.pipeline import Connections, Pipeline
 from tests.support.redis_server import RedisServer
+from tests.support.waiting import until
 
 WHO = [("CLIENT", "ID")]
 
@@ -22,7 +23,7 @@ def server(tmp_path_factory):
 @pytest.fixture
 def connections(server):
     server.client.flushall()
-    pool = redis.ConnectionPool.from_url(server.url, max_connections=8)
+    pool = redis.ConnectionPool.from_url(server.url, max_connections=16)
     yield Connections(pool, keeps=True)
     pool.disconnect()
 
@@ -58,7 +59,7 @@ def test_a_wait_that_times_out_leaves_no_reply_and_uses_up_no_connection(server)
 
 
 def test_a_connection_is_kept_until_the_server_closes_it(connections, server):
-    for _ in range(10):  # More than the pool holds.
+    for _ in range(20):  # More than the pool holds.
         [first] = connections.round_trip(WHO)
         assert connections.round_trip(WHO) == [first]
         server.client.client_kill_filter(_id=first)
@@ -80,6 +81,19 @@ def test_threads_get_their_own_replies(connections):
     words = [str(number).encode() for number in range(400)]
     with ThreadPoolExecutor(8) as threads:
         assert list(threads.map(lambda word: connections.round_trip([("ECHO", word)])[0], words)) == words
+
+
+@pytest.mark.parametrize(("limit", "left"), [(1, 1), (32, 28)])
+def test_after_a_burst_the_pools_other_users_have_connections(server, limit, left):
+    pool = redis.ConnectionPool.from_url(server.url, max_connections=limit)
+    connections = Connections(pool, keeps=True)
+    with ThreadPoolExecutor(limit) as threads:
+        waits = [threads.submit(connections.round_trip, [("BLPOP", "gate", 0)]) for _ in range(limit)]
+        until(lambda: server.client.info("clients")["blocked_clients"] == limit)
+        server.client.rpush("gate", *range(limit))
+    assert all(wait.result() for wait in waits)
+    assert len({pool.get_connection() for _ in range(left)}) == left
+    pool.disconnect()
 
 
 def test_a_script_runs_once_whether_or_not_redis_knows_it(connections, server):
