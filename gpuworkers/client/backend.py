@@ -24,6 +24,7 @@ from ..upstream.backend import (
     CALL_ERRBACKS,
     UNPACK_CHORD_PART,
     WAIT_FOR_RESULT,
+    has_another_waiter,
     is_waiting,
 )
 from ..upstream.chords import count_parts_once
@@ -67,6 +68,8 @@ class BackendAdapter:
             ours[BUILD_RPC_REPLY] = self.build_rpc_reply
         elif not has_open_meta(backend) and not isinstance(backend, DisabledBackend):
             ours["store_result"] = self.store_in_columns
+        if isinstance(backend, RedisBackend | RPCBackend):
+            ours["remove_pending_result"] = self.remove_pending_result
         self._stock = {name: getattr(backend, name) for name in ours}
         vars(backend).update(ours)
         if runtime.in_worker:
@@ -172,6 +175,15 @@ class BackendAdapter:
         """Celery subscribes to every result as it sends. `get` subscribes too, which is soon enough."""
         if not sending_to_gpu.get():
             self._stock["on_task_call"](producer, task_id)
+
+    def remove_pending_result(self, result: Any) -> Any:
+        """Celery 5.6 stops waiting for an id when any object with that id is collected.
+
+        Sending a group leaves a second object for each member, and the group's `get` would then never end.
+        """
+        if has_another_waiter(self._backend, result):
+            return result
+        return self._stock["remove_pending_result"](result)
 
     def unpack_chord_part(self, *args: Any) -> Any:
         packed = self._stock[UNPACK_CHORD_PART](*args)

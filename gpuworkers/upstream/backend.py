@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from celery.result import AsyncResult
+
 STORE = "_store_result"
 """`(task_id, result, state, traceback, request)`: the write itself, after the result has been prepared."""
 BUILD_META = "_get_result_meta"
@@ -37,6 +39,12 @@ def meta_of(result: Any) -> dict[str, Any]:
 def is_waiting(result: Any) -> bool:
     """Whether this is an `AsyncResult` that has not heard of its ending."""
     return getattr(result, "_cache", True) is None
+
+
+def has_another_waiter(backend: Any, result: Any) -> bool:
+    """Whether Celery 5.6 is waiting for this id on behalf of another object. Later ones keep them apart."""
+    waiters = (pending.get(result.id) for pending in backend._pending_results)
+    return any(isinstance(each, AsyncResult) and each is not result for each in waiters)
 
 
 def raise_parent_error(result: Any) -> None:

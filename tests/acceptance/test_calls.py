@@ -1,6 +1,7 @@
 """GPU tasks are ordinary Celery tasks, with batching on."""
 
 import asyncio
+import gc
 import math
 import os
 import sys
@@ -14,7 +15,7 @@ from celery.exceptions import TaskRevokedError, TimeoutError
 
 from gpuworkers import GpuWorkersError, PayloadError
 from tests.support.site import BIN
-from tests.support.waiting import until
+from tests.support.waiting import PATIENCE_SECONDS, until
 
 APP = """
 import numpy as np
@@ -208,6 +209,13 @@ def test_chains_groups_and_chords(shop):
     assert (shop.double.s(1) | shop.double.s() | shop.double.s(1)).delay().get(30) == 9
     assert group(shop.double.s(n) for n in range(20)).delay().get(30) == [2 * n for n in range(20)]
     assert chord((shop.double.s(n) for n in range(20)), shop.total.s()).delay().get(30) == 380
+
+
+def test_a_group_ends_though_another_result_with_a_members_id_is_collected(shop):
+    sent = group(shop.double.s(n) for n in range(3))()
+    shop.app.AsyncResult(sent[0].id)
+    gc.collect()
+    assert sent.get(PATIENCE_SECONDS) == [0, 2, 4]
 
 
 def test_a_chords_body_gets_arrays_that_went_by_reference(shop):
