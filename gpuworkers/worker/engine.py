@@ -63,6 +63,16 @@ SNAPSHOT_SECONDS = 0.2
 SOLO_EXIT_SECONDS = 3.0
 
 
+class _Loop(asyncio.SelectorEventLoop):
+    """Not the app's choice of loop, since solo runs the app's code in this process too."""
+
+    def __del__(self) -> None:
+        """It is never closed, since other threads may post to it until the process ends.
+
+        asyncio would close it during the exit, and print a traceback if its sockets were collected first.
+        """
+
+
 class Engine:
     """Owns the state machine and the link to the model. Its public methods are for other threads."""
 
@@ -78,7 +88,7 @@ class Engine:
         revision = Revision(options.model, {s.name: runtime.batch_size(s) for s in specs}, runtime.settings)
         self._state = WorkerState(options, revision, time.monotonic())
         self._snapshot = self._state.snapshot(time.monotonic())
-        self._loop = asyncio.SelectorEventLoop()  # Not the app's choice of loop: solo runs its code here too.
+        self._loop = _Loop()
         self._loop.set_exception_handler(lambda _, context: self._crash(context.get("exception"), context))
         self._thread = threading.Thread(target=self._run, name="gpuworkers-engine", daemon=True)
         self._wake_at = math.inf

@@ -46,6 +46,14 @@ def wait_for(name):
 """
 
 
+def drop_subscriptions(app):
+    """Else each result, when it is collected, keeps trying to unsubscribe from a server that has gone."""
+    with contextlib.suppress(AttributeError):
+        consumer = app.backend.result_consumer
+        consumer.subscribed_to.clear()
+        consumer._pubsub = None
+
+
 class Process:
     def __init__(self, command, folder, env):
         self.log = folder / f"{uuid.uuid4().hex[:8]}.log"
@@ -203,10 +211,7 @@ class Site:
                 process.popen.wait()
             print(f"--- {' '.join(process.popen.args)}\n{process.output[-6000:]}")
         if self.module is not None:
-            with contextlib.suppress(
-                AttributeError
-            ):  # Else each result tries to unsubscribe from a dead server.
-                self.module.app.backend.result_consumer.subscribed_to.clear()
+            drop_subscriptions(self.module.app)
             self.module.app.close()
         for server in self._servers:
             server.kill()

@@ -33,6 +33,7 @@ from gpuworkers.upstream.sockets import socket_of, with_connection_class
 from gpuworkers.upstream.versions import BEFORE_5_7
 from gpuworkers.worker.celery_parts import ControlOnlyConsumer
 from tests.support.redis_server import RedisServer
+from tests.support.site import drop_subscriptions
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +54,7 @@ def app(server):
     with Celery(broker=server.url, backend=server.url, set_as_current=False) as made:
         made.echo = made.task(echo, name="echo", shared=False)
         yield made
-        made.backend.result_consumer.subscribed_to.clear()
+        drop_subscriptions(made)
 
 
 def spy(owner, name):
