@@ -49,18 +49,21 @@ def _revoking(engine: Engine) -> Commands:
     stock_revoke, stock_revoke_by_stamps = Panel.data["revoke"], Panel.data["revoke_by_stamped_headers"]
 
     def end(matches: Callable[[Any], bool], terminate: bool, signal: str | int | None) -> list[str]:
-        """Returns the ids of the matching tasks that the worker holds."""
+        """Returns the ids of the matching tasks that the worker holds, and will store as revoked."""
         snapshot = engine.snapshot()
         engine.revoke(matches, signals.signum(signal or "SIGTERM") if terminate else None)
-        return [str(each.id) for each in _requests(snapshot.active + snapshot.waiting) if matches(each)]
+        ended = snapshot.active + snapshot.waiting if terminate else snapshot.waiting
+        return [str(each.id) for each in _requests(ended) if matches(each)]
 
     def revoke(panel: Any, task_id: Any, terminate: bool = False, signal: Any = None, **_: Any) -> Any:
         """The engine hears first, since Celery goes on to write each id to a backend that may be slow."""
         ids = {str(each) for each in maybe_list(task_id) or ()}
         celery_state.revoked.update(ids)
         held = end(lambda request: str(request.id) in ids, terminate, signal)
-        reply = stock_revoke(panel, list(ids))
-        return ok(f"terminate: {', '.join(held) or 'tasks unknown'}") if terminate else reply
+        stock_revoke(panel, list(ids.difference(held)))  # Its write could replace one that has timings.
+        if terminate:
+            return ok(f"terminate: {', '.join(held) or 'tasks unknown'}")
+        return ok(f"tasks {ids} flagged as revoked")
 
     def revoke_by_stamps(
         panel: Any, headers: Any, terminate: bool = False, signal: Any = None, **_: Any
