@@ -256,8 +256,9 @@ def test_a_call_whose_deadline_passes_beside_the_model_never_reaches_the_functio
 
 
 def test_every_finished_call_has_timings(shared_site, shop):
-    blocking = shop.single.delay(0.3)
     batch = list(map(shop.batched.delay, [0.1, 2, 3]))
+    batch[0].get(60)  # Fetched among other tasks' calls, it could be cut short, and the rest would wait.
+    blocking = shop.single.delay(0.3)
     failed, late = shop.single.delay("fail"), shop.single.apply_async((1,), deadline=0.001)
     late = shop.app.AsyncResult(late.id)
     for result in (blocking, *batch, failed, late):
