@@ -132,7 +132,8 @@ def schema_of(annotation: Any, owner: Any, roots: Roots, enclosing: tuple[Any, .
     if isinstance(getattr(origin, "model_fields", None), dict):  # Pydantic's.
         return schemas.PydanticModel(origin, inner(Any), lambda hint: inner(hint, origin))
     if _is_subclass(origin, Mapping):
-        return schemas.Object(inner(arguments[1] if len(arguments) == 2 else Any), {})
+        key, member = arguments if len(arguments) == 2 else (Any, Any)
+        return schemas.Object(inner(member), {}, key=inner(key))
     if origin is tuple and arguments and arguments[-1] is not ...:
         return schemas.Tuple([inner(each) for each in arguments])
     if origin in (list, tuple, set, frozenset, collections.abc.Sequence, Iterable):

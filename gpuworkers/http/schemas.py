@@ -54,8 +54,8 @@ class Schema:
     def _convert(self, value: Any) -> Any:
         raise NotImplementedError
 
-    def at(self, place: int | str) -> "Sequence[Schema]":
-        """The schemas that it has for an index of an array, or a key of an object."""
+    def at(self, place: int | str | None) -> "Sequence[Schema]":
+        """Its schemas for an index of an array or a key of an object. None asks for those of the keys."""
         return ()
 
 
@@ -80,7 +80,7 @@ class Untyped(Schema):
         elif kind is list or kind is dict:
             if depth >= JSON_DEPTH:
                 raise Mismatch(f"it is nested over {JSON_DEPTH} deep. Flatten it.")
-            members = value if kind is list else value.values()
+            members = value if kind is list else [*value, *value.values()]
             if not _SIMPLE.issuperset(map(type, members)):
                 for member in members:
                     self._convert(member, depth + 1)
@@ -204,7 +204,7 @@ class List(Schema):
     def _convert(self, value: Any) -> Any:
         return _convert_members((place, self.item, member) for place, member in enumerate(value))
 
-    def at(self, place: int | str) -> Sequence[Schema]:
+    def at(self, place: int | str | None) -> Sequence[Schema]:
         return [self.item] if isinstance(place, int) else ()
 
 
@@ -223,19 +223,29 @@ class Tuple(Schema):
             raise Mismatch(f"expected {self.expected}, not of {len(value)}.")
         return _convert_members(zip(range(len(value)), self._items, value, strict=True))
 
-    def at(self, place: int | str) -> Sequence[Schema]:
+    def at(self, place: int | str | None) -> Sequence[Schema]:
         return self._items[place : place + 1] if isinstance(place, int) else ()
 
 
 class Object(Schema):
-    """`fields` have schemas of their own, and `other` is that of any other key."""
+    """`fields` have schemas of their own, and `other` is that of any other key.
+
+    Keys stay text, and are checked only if `key`, their own schema, has a path.
+    """
 
     takes, expected = frozenset({dict}), "an object"
 
-    def __init__(self, other: Schema, fields: Mapping[str, Schema], required: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        other: Schema,
+        fields: Mapping[str, Schema],
+        required: Sequence[str] = (),
+        key: Schema | None = None,
+    ) -> None:
         self.fields, self._other, self._required = fields, other, required
         self._by_key = fields
-        self.has_path = any(each.has_path for each in (other, *fields.values()))
+        self._keys = [key] if key else []
+        self.has_path = any(each.has_path for each in (other, *fields.values(), *self._keys))
         properties = {name: field.document for name, field in fields.items()}
         self.document = {"type": "object"} | (
             {"properties": properties, "required": [*required]}
@@ -247,10 +257,13 @@ class Object(Schema):
         for name in self._required:
             if name not in value:
                 raise Mismatch(f"the key {name!r} is missing.")
+        _check_keys(self._keys, value)
         members = ((key, self._by_key.get(key, self._other), member) for key, member in value.items())
         return dict(zip(value, _convert_members(members), strict=True))
 
-    def at(self, place: int | str) -> Sequence[Schema]:
+    def at(self, place: int | str | None) -> Sequence[Schema]:
+        if place is None:
+            return self._keys
         return [self._by_key.get(place, self._other)] if isinstance(place, str) else ()
 
 
@@ -330,7 +343,7 @@ class Constrained(Schema):
         except msgspec.ValidationError as error:
             raise Mismatch(f"{error}.") from None
 
-    def at(self, place: int | str) -> Sequence[Schema]:
+    def at(self, place: int | str | None) -> Sequence[Schema]:
         return self.inner.at(place)
 
 
@@ -366,7 +379,7 @@ class Union(Schema):
         converted = member.convert(value)
         return _with_paths(self.members, converted) if self.has_path else converted
 
-    def at(self, place: int | str) -> Sequence[Schema]:
+    def at(self, place: int | str | None) -> Sequence[Schema]:
         return [schema for member in self.members for schema in member.at(place)]
 
 
@@ -378,6 +391,8 @@ def _with_paths(alternatives: Sequence[Schema], value: Any) -> Any:
         return path.convert(value) if path else value
     if not alternatives or type(value) not in (list, dict):
         return value
+    if type(value) is dict:
+        _check_keys([key for each in alternatives for key in each.at(None)], value)
     checked = value.copy()
     for place, member in enumerate(value) if type(value) is list else value.items():
         try:
@@ -386,6 +401,11 @@ def _with_paths(alternatives: Sequence[Schema], value: Any) -> Any:
             mismatch.place = _step(place) + mismatch.place
             raise
     return checked
+
+
+def _check_keys(alternatives: Sequence[Schema], value: dict[str, Any]) -> None:
+    if path := next(filter(None, (find(each, FilePath) for each in alternatives)), None):
+        _convert_members((key, path, key) for key in value)
 
 
 def find(schema: Schema, *kinds: type) -> Any:

@@ -67,6 +67,16 @@ def test_text_is_a_path_wherever_any_member_of_a_union_has_one(annotation, aroun
             convert(annotation, around(sent(outside)))
 
 
+@pytest.mark.parametrize(
+    "annotation", [dict[Path, int], dict[str | Path, int], dict[str, int] | dict[Path, str], Any]
+)
+def test_a_key_is_held_to_the_roots_too(annotation):
+    assert convert(annotation, {INSIDE: 1}) == {INSIDE: 1}
+    with pytest.raises(Mismatch, match="media_roots"):
+        convert(annotation, {INSIDE: 1, "/srv/outside.txt": 2})
+    assert convert(dict[str, Path], {"/help": INSIDE}) == {"/help": Path(INSIDE)}
+
+
 def test_the_other_members_of_a_union_still_take_what_is_no_path():
     assert convert(list[Path] | list[int], [1]) == [1]
     assert convert(list[Path] | list[bytes], [b"\xff"]) == [b"\xff"]
