@@ -244,8 +244,8 @@ class Object(Schema):
     ) -> None:
         self.fields, self._other, self._required = fields, other, required
         self._by_key = fields
-        self._keys = [key] if key else []
-        self.has_path = any(each.has_path for each in (other, *fields.values(), *self._keys))
+        self._key = key if key and key.has_path else None
+        self.has_path = bool(self._key) or any(each.has_path for each in (other, *fields.values()))
         properties = {name: field.document for name, field in fields.items()}
         self.document = {"type": "object"} | (
             {"properties": properties, "required": [*required]}
@@ -257,13 +257,14 @@ class Object(Schema):
         for name in self._required:
             if name not in value:
                 raise Mismatch(f"the key {name!r} is missing.")
-        _check_keys(self._keys, value)
+        if self._key:
+            _check_keys([self._key], value)
         members = ((key, self._by_key.get(key, self._other), member) for key, member in value.items())
         return dict(zip(value, _convert_members(members), strict=True))
 
     def at(self, place: int | str | None) -> Sequence[Schema]:
         if place is None:
-            return self._keys
+            return [self._key] if self._key else ()
         return [self._by_key.get(place, self._other)] if isinstance(place, str) else ()
 
 
@@ -387,7 +388,7 @@ def _with_paths(alternatives: Sequence[Schema], value: Any) -> Any:
     """Make a path of each text that any alternative takes for one. The task cannot tell which was meant."""
     alternatives = [each for each in alternatives if each.has_path]
     if type(value) is str:
-        path = next(filter(None, (find(each, FilePath) for each in alternatives)), None)
+        path = _find_among(alternatives, FilePath)
         return path.convert(value) if path else value
     if not alternatives or type(value) not in (list, dict):
         return value
@@ -404,7 +405,7 @@ def _with_paths(alternatives: Sequence[Schema], value: Any) -> Any:
 
 
 def _check_keys(alternatives: Sequence[Schema], value: dict[str, Any]) -> None:
-    if path := next(filter(None, (find(each, FilePath) for each in alternatives)), None):
+    if path := _find_among(alternatives, FilePath):
         _convert_members((key, path, key) for key in value)
 
 
@@ -414,5 +415,8 @@ def find(schema: Schema, *kinds: type) -> Any:
         return schema
     if isinstance(schema, Constrained):
         return find(schema.inner, *kinds)
-    members = schema.members if isinstance(schema, Union) else ()
-    return next(filter(None, (find(member, *kinds) for member in members)), None)
+    return _find_among(schema.members, *kinds) if isinstance(schema, Union) else None
+
+
+def _find_among(alternatives: Iterable[Schema], *kinds: type) -> Any:
+    return next(filter(None, (find(each, *kinds) for each in alternatives)), None)
