@@ -10,7 +10,8 @@ unexport PYTHONDONTWRITEBYTECODE
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 CUDA := $(if $(HAS_GPU),-cuda)
 
-CELERY_TESTS := tests/unit/test_upstream.py $(addprefix tests/acceptance/,test_calls.py test_stored_results.py)
+CELERY_TESTS := tests/unit/test_upstream.py $(addprefix tests/acceptance/,test_calls.py test_stored_results.py \
+	test_chords_in_outages.py)
 
 .PHONY: demo test test-slow test-all test-celery lint bench programs
 

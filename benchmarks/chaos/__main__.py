@@ -5,6 +5,7 @@ import multiprocessing
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 
 import click
@@ -15,6 +16,8 @@ from ..harness.rig import isolate
 from .apps import SETUPS
 from .schedule import Layout, draw_schedules
 from .trial import Outcome, run_trial
+
+FAILURES_SHOWN = 5
 
 
 @click.command(context_settings={"show_default": True})
@@ -48,6 +51,9 @@ def main(
             outcomes[name] = pool.starmap(run_trial, [(name, each, lease, logs) for each in schedules])
             title = f"{name}: {tasks:,} tasks, {faults} faults, seed {seed}, lease {lease:g} s"
             Console(width=120).print(_table(outcomes[name], title))
+            for outcome in outcomes[name]:
+                for key, error in islice(outcome.tally.failed.items(), FAILURES_SHOWN):
+                    print(f"{name}, {outcome.layout}: {key} failed with {error}")
     if json_file:
         settings = {"seed": seed, "tasks": tasks, "faults": faults, "lease": lease}
         systems = {name: {each.layout: asdict(each) for each in found} for name, found in outcomes.items()}

@@ -15,7 +15,8 @@ MOST_STARTS = 10
 class Tally:
     lost: list[str]
     """Tasks with no result, those behind a lost link or header included."""
-    failed: list[str]
+    failed: dict[str, str]
+    """What each ended with."""
     wrong_results: list[str]
     unfinished_chains: list[str]
     unfinished_chords: list[str]
@@ -50,7 +51,7 @@ def take_tally(
     unfinished = [workflow for workflow in workflows if workflow.keys[-1] not in answers]
     return Tally(
         lost=[key for key in (*expected, *raising) if key not in stored],
-        failed=[key for key in records if key not in answers],
+        failed={key: repr(record["result"]) for key, record in records.items() if key not in answers},
         wrong_results=[key for key, answer in answers.items() if answer != expected[key]],
         unfinished_chains=[workflow.keys[-1] for workflow in unfinished if workflow.shape == "chain"],
         unfinished_chords=[workflow.keys[-1] for workflow in unfinished if workflow.shape == "chord"],

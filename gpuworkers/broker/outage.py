@@ -3,11 +3,14 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from kombu.exceptions import OperationalError
 from redis import exceptions
 from redis.backoff import NoBackoff
+from redis.commands.core import Script
 from redis.retry import Retry
 
 from ..errors import BrokerError
@@ -84,9 +87,29 @@ def current_outage() -> str | None:
     return None if error is None else f"{type(error).__name__}: {str(error).rstrip('.')}"
 
 
-class OutageRetry(Retry):
-    """Makes each command of a redis-py client wait out an outage, for clients that Celery drives."""
+def wait_out_outages(backend: Any) -> None:
+    """Make each command of one of Celery's Redis backends wait. Celery would fail a chord for the error."""
+    backend.connparams["retry"] = _OutageRetry()
+    vars(backend).pop("client", None)
+    client = backend.client
+    # redis-py's retry leaves out the pool's check of a connection that it has just made anew.
+    get_connection = client.connection_pool.get_connection
+    client.connection_pool.get_connection = lambda *args, **options: through_outage(
+        lambda: get_connection(*args, **options)
+    )
+    client.register_script = partial(_ReloadingScript, client)
 
+
+class _ReloadingScript(Script):
+    """redis-py loads a script that Redis lacks only once, and a restart just then would lose it again."""
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        while True:
+            with suppress(exceptions.NoScriptError):
+                return super().__call__(*args, **options)
+
+
+class _OutageRetry(Retry):
     def __init__(self) -> None:
         super().__init__(NoBackoff(), retries=0)
 

@@ -20,7 +20,7 @@ from ..upstream.backend import STORE, build_meta, lifetime
 from ..upstream.chords import claim_keys
 from ..values.envelope import Packer
 from .connection import Broker, lua
-from .outage import OutageRetry, is_outage, through_outage
+from .outage import is_outage, through_outage, wait_out_outages
 from .payloads import Payloads
 from .pipeline import Connections
 from .timings import stored_timings
@@ -35,13 +35,6 @@ def bound_waits(backend: Any) -> None:
     """Celery would wait two minutes for a Redis that has gone silent."""
     if isinstance(backend, RedisBackend):
         backend.connparams["socket_timeout"] = SOCKET_TIMEOUT_SECONDS
-
-
-def _wait_out_outages(backend: Any) -> None:
-    """Wait out an outage inside each command. Celery would take the error for a failed chord."""
-    bound_waits(backend)
-    backend.connparams["retry"] = OutageRetry()
-    vars(backend).pop("client", None)
 
 
 @dataclass(slots=True)
@@ -76,7 +69,8 @@ class ResultWriter:
         self._buffer = _Buffer()
         self._can_hold_payloads = isinstance(backend, RedisBackend)
         if isinstance(backend, RedisBackend):
-            _wait_out_outages(backend)
+            bound_waits(backend)
+            wait_out_outages(backend)
             self._extended, self._timezone = backend.app.conf.result_extended, backend.app.timezone
             has_sentinel = isinstance(backend, SentinelBackend)
             self._connections = Connections(backend.client.connection_pool, keeps=not has_sentinel)

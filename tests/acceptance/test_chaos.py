@@ -106,10 +106,11 @@ def test_the_tally_finds_a_task_with_the_result_of_another():
 
 
 def test_the_tally_finds_a_failed_task():
-    tally = take_tally(WORKFLOWS, all_stored() | {"s": {"status": "FAILURE", "result": {}}}, Counter())
+    stored = all_stored() | {"s": {"status": "FAILURE", "result": KeyError(1)}}
+    tally = take_tally(WORKFLOWS, stored, Counter())
 
     assert not tally.intact
-    assert tally.failed == ["s"]
+    assert tally.failed == {"s": "KeyError(1)"}
 
 
 def test_the_tally_finds_a_task_that_is_rerun_without_end():
@@ -123,7 +124,7 @@ def test_a_call_whose_handler_raises_may_fail_but_must_have_a_result():
     stored = all_stored() | {"heard": {"status": "FAILURE", "result": {}}}
     tally = take_tally(WORKFLOWS, stored, Counter(), raising=["heard", "unheard"])
 
-    assert (tally.lost, tally.failed) == (["unheard"], [])
+    assert (tally.lost, tally.failed) == (["unheard"], {})
 
 
 def test_a_malformed_message_must_run_or_be_kept():
