@@ -65,6 +65,8 @@ class History(TypedDict, total=False):
     """Times that it ran, and the backend refused its result."""
     requeues: int
     """Times that it asked to be put back."""
+    chord_reruns: int
+    """Times that it went back because the body of its chord had not been sent."""
     events: list[str]
 
 

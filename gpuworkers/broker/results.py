@@ -17,7 +17,8 @@ from ..errors import PayloadError
 from ..scheduling.blame import ChordState
 from ..settings.units import MiB
 from ..upstream.backend import STORE, build_meta, lifetime
-from ..upstream.chords import claim_keys
+from ..upstream.chords import read_chord
+from ..upstream.versions import BEFORE_5_7
 from ..values.envelope import Packer
 from .connection import Broker, lua
 from .outage import is_outage, through_outage, wait_out_outages
@@ -243,7 +244,10 @@ class ResultWriter:
 def chord_state(backend: Any, group: str) -> ChordState:
     if not isinstance(backend, RedisBackend):
         return ChordState.SETTLED
-    claim, size = through_outage(lambda: backend.client.mget(claim_keys(backend, group)))
-    if claim in (b"done", "done") or size is None:
+    claim, unfinished = through_outage(lambda: read_chord(backend, group))
+    if claim in (b"done", "done") or unfinished is None:
         return ChordState.SETTLED
-    return ChordState.UNCLAIMED if claim is None else ChordState.CLAIMED
+    if claim is not None:
+        return ChordState.CLAIMED
+    # Celery 5.6 makes no claims. There, the part of a process that died sends the body when it runs again.
+    return ChordState.COUNTING if unfinished or BEFORE_5_7 else ChordState.ABANDONED

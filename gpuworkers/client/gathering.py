@@ -23,6 +23,7 @@ _ACCUMULATE = "celery.accumulate"
 _IN_PLACE = "gpuworkers_in_place"
 """An option that asks for the same outside a GPU worker, where a chord with no parts sends its body."""
 _CLAIM_POLL_SECONDS = 0.1
+_UNSENT = (ChordState.CLAIMED, ChordState.ABANDONED)
 
 
 def gathered(app: Any, calls: Sequence[Any]) -> Any:
@@ -65,8 +66,7 @@ def _run_here(runtime: Runtime, task: Any, args: Any, kwargs: Any, options: dict
         value = trace_task(task, request["id"], args, kwargs, request, app=runtime.app).retval
     # It is part of an outer chord, whose body some process is sending. If that one has died, no message is
     # left whose redelivery would take its place.
-    if request["chord"] and chord_state(backend, request["group"]) is ChordState.CLAIMED:
-        while chord_state(backend, request["group"]) is not ChordState.SETTLED:
-            time.sleep(_CLAIM_POLL_SECONDS)
-            backend.on_chord_part_return(Context(request), states.SUCCESS, backend.prepare_value(value))
+    while request["chord"] and chord_state(backend, request["group"]) in _UNSENT:
+        time.sleep(_CLAIM_POLL_SECONDS)
+        backend.on_chord_part_return(Context(request), states.SUCCESS, backend.prepare_value(value))
     return task.AsyncResult(request["id"])

@@ -11,15 +11,20 @@ UNSTORED_LIMIT = 3
 """Runs whose result a working backend refused, after which a task is a dead letter."""
 REQUEUE_LIMIT = 1000
 """Times that a task may put itself back with `Reject(requeue=True)`. With the delays, that is some hours."""
+CHORD_RERUN_LIMIT = 10
+"""Times that a part runs again for an abandoned chord. One that then raises `Ignore` would never send it."""
 LONGEST_DELAY_SECONDS = 30.0
 
 
 class ChordState(Enum):
     SETTLED = auto()
     """The body has been sent, or the chord has failed."""
-    UNCLAIMED = auto()
+    COUNTING = auto()
+    """Some of its parts have yet to end."""
     CLAIMED = auto()
     """Someone has undertaken to send the body, and may have died before doing so."""
+    ABANDONED = auto()
+    """Every part has ended, and the claim has lapsed. Only a part that runs again will send the body."""
 
 
 class Cause(Enum):

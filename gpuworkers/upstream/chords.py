@@ -11,9 +11,14 @@ from celery.backends.redis import RedisBackend
 from .versions import BEFORE_5_7
 
 
-def claim_keys(backend: Any, group: str) -> list[bytes]:
-    """On Redis: who is to send the body, or "done"; and the chord's size. Celery 5.6 makes no claims."""
-    return [backend.get_key_for_group(group, suffix) for suffix in (".c", ".s")]
+def read_chord(backend: Any, group: str) -> tuple[bytes | str | None, int | None]:
+    """On Redis: who is to send the body, or "done"; and how many parts have yet to end, if that is known."""
+    parts, *keys = (backend.get_key_for_group(group, suffix) for suffix in (".j", ".c", ".s", ".t"))
+    reads = backend.client.pipeline(transaction=False)
+    # The parts are counted first. The last of them makes its claim as it is counted, so that is not missed.
+    (reads.zcard if backend._chord_zset else reads.llen)(parts)
+    ended, (claim, size, added) = reads.mget(keys).execute()
+    return claim, None if size is None else int(size) + int(added or 0) - ended
 
 
 def is_djangos(backend: Any) -> bool:

@@ -17,7 +17,6 @@ class Held:
     since: float
     release: Return | Ending | None = None
     """How it is to leave: a `Return` to a queue, an `Ending` as a dead letter, None acknowledged."""
-    saw_claim: bool = False
     started: float | None = None
     batch_size: int = 0
 

@@ -169,6 +169,7 @@ class Intake:
             crashes=history.get("crashes", 0),
             unstored=history.get("unstored", 0),
             requeues=history.get("requeues", 0),
+            chord_reruns=history.get("chord_reruns", 0),
             delivery=delivery,
         )
         if eta <= now and not announced and not is_live:

@@ -589,11 +589,11 @@ class WorkerState:
         """
         self._check_chords_at = -math.inf
         for held in self._those(event.states, CHORD_WAIT):
-            chord = event.states[held.task.tag]
+            chord, reruns = event.states[held.task.tag], held.task.chord_reruns
             if chord is ChordState.CLAIMED:
-                held.saw_claim, self._check_chords_at = True, self._now + CHORD_POLL_SECONDS
-            elif chord is ChordState.UNCLAIMED and held.saw_claim:
-                self._return([held], ReturnCause.BYSTANDER)
+                self._check_chords_at = self._now + CHORD_POLL_SECONDS
+            elif chord is ChordState.ABANDONED and reruns < blame.CHORD_RERUN_LIMIT:
+                self._return([held], ReturnCause.BYSTANDER, history={"chord_reruns": reruns + 1})
             else:
                 self._move(held, RELEASING)
 

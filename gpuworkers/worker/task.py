@@ -42,6 +42,7 @@ class Task(Struct, frozen=True, kw_only=True, eq=False):
     crashes: int = 0
     unstored: int = 0
     requeues: int = 0
+    chord_reruns: int = 0
     refusal: Exception | None = None
     """Why no worker should run it."""
     other_code: str | None = None

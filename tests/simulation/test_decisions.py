@@ -125,6 +125,23 @@ def test_a_chords_part_is_held_while_its_body_is_claimed_and_runs_again_once_the
     assert world.runs[part] == 2
 
 
+def test_a_chords_part_runs_again_though_the_claim_lapsed_before_the_worker_first_looked(world):
+    _, part = send(world, "plain", "chord")
+    world.run_until(lambda: part in world.results)
+    world.store_up = False
+    world.run_for(CLAIM_SECONDS + 1)
+    world.store_up = True
+    world.run_until(world.has_ended)
+    assert (world.runs[part], world.claims) == (2, {part: None})
+
+
+def test_a_part_that_never_sends_its_chords_body_is_let_go(world, monkeypatch):
+    monkeypatch.setattr(world, "_chord_state", lambda task: blame.ChordState.ABANDONED)
+    (part,) = send(world, "chord")
+    world.run_until(world.has_ended)
+    assert world.runs[part] == 1 + blame.CHORD_RERUN_LIMIT
+
+
 def test_what_cannot_start_behind_a_long_batch_goes_back_and_is_counted(world):
     send(world, "hangs", "single", "single")
     world.run_for(1)

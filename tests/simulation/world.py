@@ -457,6 +457,7 @@ class World:
             crashes=history.get("crashes", 0),
             unstored=history.get("unstored", 0),
             requeues=history.get("requeues", 0),
+            chord_reruns=history.get("chord_reruns", 0),
             refusal=ValueError("unreadable") if kind == "unreadable" else None,
             other_code="code:new" if kind == "new" else None,
             delivery=message,
@@ -566,7 +567,9 @@ class World:
             return Kind.REQUEUED
         self.results.setdefault(message.id, "FAILURE" if message.kind == "breaks" else "SUCCESS")
         if message.kind == "chord" and message.id % 2:  # The worker that claimed its body has died.
-            self.claims.setdefault(message.id, self.now + CLAIM_SECONDS)
+            lapses = self.claims.setdefault(message.id, self.now + CLAIM_SECONDS)
+            if lapses is not None and self.now >= lapses:
+                self.claims[message.id] = None  # This run has sent the body.
         return Kind.SUCCEEDED
 
     # The reporter and the slot keeper.
@@ -592,9 +595,9 @@ class World:
         return True
 
     def _chord_state(self, task):
-        if (lapses := self.claims.get(task.delivery.id)) is None or self.runs[task.delivery.id] > 1:
+        if (lapses := self.claims.get(task.delivery.id)) is None:
             return ChordState.SETTLED
-        return ChordState.CLAIMED if self.now < lapses else ChordState.UNCLAIMED
+        return ChordState.CLAIMED if self.now < lapses else ChordState.ABANDONED
 
     def _slot_turn(self):
         if (process := self.process) and process.needs_measuring and self._settings.get("enforce"):

@@ -138,9 +138,27 @@ def test_a_chords_claim_is_where_we_look_for_it(app):
         return_part(app, 1, 2)
     signals.before_task_publish.disconnect(look)
     look()
-    sending = ChordState.UNCLAIMED if BEFORE_5_7 else ChordState.CLAIMED
-    assert seen == [ChordState.UNCLAIMED, sending, ChordState.SETTLED]
+    sending = ChordState.COUNTING if BEFORE_5_7 else ChordState.CLAIMED
+    assert seen == [ChordState.COUNTING, sending, ChordState.SETTLED]
     assert unpack.call_count == 2
+
+
+@pytest.mark.skipif(BEFORE_5_7, reason="Celery 5.6 makes no claims")
+def test_a_chord_whose_claim_has_lapsed_is_abandoned_until_a_part_runs_again(app, server):
+    app.backend.set_chord_size("g", 1)
+    app.backend.add_to_chord("g", None)
+    return_part(app, 0, 1)
+    assert chord_state(app.backend, "g") is ChordState.COUNTING
+    with (
+        mock.patch.object(app.backend, steps.UNPACK_CHORD_PART, side_effect=SystemExit),
+        pytest.raises(SystemExit),
+    ):
+        return_part(app, 1, 2)
+    assert chord_state(app.backend, "g") is ChordState.CLAIMED
+    server.client.expire(app.backend.get_key_for_group("g", ".c"), 0)
+    assert chord_state(app.backend, "g") is ChordState.ABANDONED
+    return_part(app, 0, 1)
+    assert chord_state(app.backend, "g") is ChordState.SETTLED
 
 
 def test_a_chords_part_that_runs_twice_with_two_answers_counts_once(app, server):
