@@ -7,6 +7,7 @@ where a retry, which is a new message, does not inherit it.
 import base64
 from collections.abc import Collection
 from dataclasses import dataclass
+from json import JSONDecoder
 from typing import Annotated, Any
 from uuid import UUID
 
@@ -33,6 +34,9 @@ PayloadHeader = tuple[
     Annotated[str, msgspec.Meta(pattern="^[^\\0\\ud800-\\udbff]+$")],  # Text that could be a path.
 ]
 
+_decode = JSONDecoder(object_hook=json.object_hook).decode
+"""kombu's `loads`, which makes a decoder anew for each message."""
+
 
 def with_share(message: bytes, tenant: str, priority: int, variant: str = "") -> bytes:
     """With the tenant, priority and variant in front, where Redis's scripts find them without parsing."""
@@ -50,7 +54,7 @@ class Stored:
 
     @classmethod
     def parse(cls, element: bytes) -> "Stored":
-        fields = json.loads(element)
+        fields = _decode(element.decode())
         if not isinstance(fields, dict) or not isinstance(fields.get("headers"), dict):
             raise ValueError("it is not a Celery message")
         return cls(fields)

@@ -11,7 +11,7 @@ from ..errors import BrokerError
 from .clock import Clock
 from .keys import Keys
 from .outage import OUTAGES, is_forbidden, is_full, is_of_a_cluster
-from .pipeline import Connections, Pipeline
+from .pipeline import Connections, Meanwhile, Pipeline
 from .scripts import linked, lua
 
 SOCKET_TIMEOUT_SECONDS = 3.0
@@ -66,9 +66,9 @@ class Broker:
         """The reply as Redis gives it, for less work than through `redis`."""
         return self._connections.round_trip([words])[0]
 
-    def pipeline(self, *, atomic: bool = False) -> Any:
+    def pipeline(self, *, atomic: bool = False, meanwhile: Meanwhile = None) -> Any:
         """The same for many commands. Only an atomic one is a transaction."""
-        return Pipeline(self._connections, atomic=atomic)  # type: ignore[abstract]
+        return Pipeline(self._connections, atomic=atomic, meanwhile=meanwhile)  # type: ignore[abstract]
 
     def run(self, script: str, *args: str | bytes | int, after: Any = None) -> Any:
         """`after` is a pipeline of commands that go ahead in the same round trip, and are safe to repeat."""

@@ -3,59 +3,88 @@
 import select
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from . import wire
-from .connection import Broker
-from .sockets import socket_of
+from .connection import REDIS_ERRORS, Broker
+from .wire import Command, Wire
+
+BELL_SECONDS = 60
+"""How long a ring is kept for a worker that is busy, or has died."""
 
 
 class Doorbell:
     """`BLMOVE list list RIGHT RIGHT` blocks until there is a message, and leaves it where it was.
 
-    It needs one socket a list, and no help from senders. A ring can be lost with its connection, so the
-    worker polls as well. Only the thread that fetches uses it.
+    It needs one socket a list, and no help from senders. Behind each waits a push to the worker's own list,
+    its bell, so that one command can block on them all. Every fetch empties the bell. A ring can be lost with
+    its connection, so the worker polls as well. Only the thread that fetches uses it.
     """
 
-    def __init__(self, broker: Broker) -> None:
-        self._pool = broker.redis.connection_pool
-        self._connections: dict[str, Any] = {}
-        self._sockets: dict[int, str] = {}
-        self._rung: list[str] = []
+    def __init__(self, broker: Broker, holder: str) -> None:
+        self.has_rung = False
+        """Whether the last wait ended before its time."""
+        self._broker, self._holder, self._pool = broker, holder, broker.redis.connection_pool
+        self._bell = broker.keys("bell", holder)
+        self._wires: dict[str, Wire] = {}
+        self._armed: dict[int, str] = {}
+        """By descriptor, the lists whose sockets are blocked or have an unread ring."""
+        self._poller = select.poll()
 
-    def wait(self, lists: Sequence[str], seconds: float) -> bool:
-        """Whether one of `lists` has had a message, within `seconds`."""
-        # The last rings are read only now, so that the fetch which followed them did not wait for that.
-        if sum(map(self._is_refused, self._rung)):
-            time.sleep(seconds)  # A full Redis refuses BLMOVE at once, which must not become a busy loop.
-        self._sockets = {socket: name for socket, name in self._sockets.items() if name not in self._rung}
-        armed, self._rung = set(self._sockets.values()), []
-        for name in lists:
-            if name not in armed:
-                self._arm(name)
-        poller = select.poll()
-        for socket, name in self._sockets.items():
-            if name in lists:
-                poller.register(socket, select.POLLIN)
-        self._rung = [self._sockets[socket] for socket, _ in poller.poll(seconds * 1000)]
-        return bool(self._rung)
+    def wait(self, lists: Sequence[str], seconds: float) -> None:
+        """Until one of `lists` has a message, or `seconds` have passed."""
+        self._arm(lists, seconds)
+        self.has_rung = bool(self._poller.poll(seconds * 1000))
 
-    def _arm(self, name: str) -> None:
-        if name not in self._connections:
-            self._connections[name] = self._pool.get_connection()
-        connection = self._connections[name]
-        if not wire.is_quiet(connection):  # Redis's `timeout` closes it while the worker is busy.
-            connection.disconnect()
-        wire.write(connection, [("BLMOVE", name, name, "RIGHT", "RIGHT", 0)])
-        self._sockets[socket_of(connection).fileno()] = name
+    def waiting_pipeline(self, lists: Sequence[str], seconds: float) -> Any:
+        """The same wait, but in Redis, which runs the commands behind it without another round trip."""
+        self._arm(lists, seconds)
+        pipeline = self._broker.pipeline(meanwhile=partial(self._end_within, seconds))
+        return pipeline.execute_command("BLPOP", self._bell, seconds + 0.01)
 
-    def _is_refused(self, name: str) -> bool:
-        return isinstance(wire.read(self._connections[name], 1)[0], Exception)
+    def prepare(self, lists: Sequence[str]) -> None:
+        """Do now, while the model is busy, what the next wait would begin with."""
+        try:
+            self._arm(lists, 0)
+        except REDIS_ERRORS:  # The next wait meets the same error, and reports it.
+            self.reset()
 
     def reset(self) -> None:
         """Drop the connections, which may be broken or lead to a former master."""
-        for connection in self._connections.values():
-            connection.disconnect()
-            self._pool.release(connection)
-        self._connections.clear()
-        self._sockets, self._rung = {}, []
+        for wire in self._wires.values():
+            wire.connection.disconnect()
+            self._pool.release(wire.connection)
+        self._wires, self._armed, self._poller = {}, {}, select.poll()
+
+    def _end_within(self, seconds: float, wire: Wire) -> None:
+        """Redis notices a timeout up to 100 ms late, which is too late for a countdown."""
+        self.has_rung = wire.has_data(seconds)
+        if not self.has_rung:
+            ring(self._broker, self._holder)
+
+    def _arm(self, lists: Sequence[str], seconds: float) -> None:
+        if sum([self._is_refused(descriptor) for descriptor, _ in self._poller.poll(0)]):
+            time.sleep(seconds)  # A full Redis refuses BLMOVE at once, which must not become a busy loop.
+        for name in set(lists).difference(self._armed.values()):
+            if name not in self._wires:
+                self._wires[name] = Wire(self._pool.get_connection())
+            wire = self._wires[name]
+            wire.write([("BLMOVE", name, name, "RIGHT", "RIGHT", 0), *_ringing(self._bell)])
+            self._armed[wire.fileno()] = name
+            self._poller.register(wire, select.POLLIN)
+
+    def _is_refused(self, descriptor: int) -> bool:
+        self._poller.unregister(descriptor)
+        moved, *_ = self._wires[self._armed.pop(descriptor)].read(3)
+        return isinstance(moved, Exception)
+
+
+def ring(broker: Broker, holder: str) -> None:
+    """End a worker's wait in Redis. If Redis refuses, the wait ends by its own timeout."""
+    with suppress(*REDIS_ERRORS):
+        broker.pipeline().execute(*_ringing(broker.keys("bell", holder)))
+
+
+def _ringing(bell: str) -> list[Command]:
+    return [("LPUSH", bell, 1), ("EXPIRE", bell, BELL_SECONDS)]

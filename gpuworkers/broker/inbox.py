@@ -7,13 +7,14 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from ..scheduling.affinity import Appetite
 from .affinity import Affinity
 from .connection import Broker
+from .doorbell import ring
 from .keys import Keys, fair_queue, is_routed_queue, shared_queue, side_queue
 
 MOST_PASSED_ON = 256
@@ -108,7 +109,9 @@ class Inbox:
 
     def cancel_queue(self, name: str) -> bool:
         """Take no more from this queue. False if it does not as it is."""
-        return self._switch(name, on=False)
+        was_served = self._switch(name, on=False)
+        ring(self._broker, self.holder)  # A fetch that is waiting in Redis would still take from it.
+        return was_served
 
     def _is_own(self, name: str) -> bool:
         return name in (shared_queue(self.model), self._card_queue)
@@ -164,6 +167,10 @@ class Inbox:
     def side_queue_for(self, tag: str, label: str) -> str:
         return side_queue(self.queue_of(tag), label)
 
+    def must_survey(self, appetite: Appetite | None) -> bool:
+        """Whether `exchange` looks at the waiting variants first, and so cannot be sent ahead of a wait."""
+        return bool(appetite or self._met_variants)
+
     def exchange(
         self,
         acks: Sequence[str],
@@ -173,16 +180,18 @@ class Inbox:
         whole_batch: bool,
         steal: bool,
         appetite: Appetite | None = None,
+        after: Any = None,
     ) -> Fetch:
         """Acknowledge and fetch in one atomic step. `side` is how many may come from each label's queues.
 
         Both count items. Messages are taken while any are wanted, so the last may hold more than that.
         Of the calls that name a variant, it takes those of one, which is chosen by the worker's `appetite`.
+        `after` is a pipeline that goes ahead in the same round trip.
         """
         lists, served = self._broker.keys.lists, self._served
         order = served.sources[self._turn % len(served.sources)]
         sources, variant = _sources(self._broker.keys, served.queues, order, *side.items()), ""
-        if wanted and (appetite or self._met_variants):
+        if wanted and self.must_survey(appetite):
             chosen = self._affinity.choose(appetite or Appetite(), sources)
             variant, wanted = chosen or "", 0 if chosen is None else wanted
         first, self._sequence = self._sequence, self._sequence + wanted
@@ -195,6 +204,7 @@ class Inbox:
             int(bool(served.card_queue)),
             variant,
             *sources,
+            after=after,
         )
         self._seen, self._met_variants = seen, bool(met) or (self._met_variants and not wanted)
         self._turn += bool(flat)

@@ -7,6 +7,7 @@ each holder. A holder's `traces` lists those that it is in, so that retiring it 
     holders          * hash         what each says of itself (`records.Holder`)
     traces:HOLDER      set          see above
     inflight:HOLDER    hash         "SEQUENCE:HOME LIST" -> message, fetched and not yet acknowledged
+    bell:HOLDER        list         a message has come since its last fetch (`doorbell.Doorbell`)
     reaped:HOLDER      string       its lease ran out, and its messages were handed on
     asked:HOLDER       string       another model wants its slot
     order:HOLDER       string       what `reload` wants of it (`rollouts.Order`); it lapses with the command

@@ -6,6 +6,7 @@ its task, and the result's own channel is needed only if that stays silent.
 """
 
 import contextlib
+import math
 import select
 import socket
 import threading
@@ -15,10 +16,12 @@ from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from ..calls.envelope import may_refer
-from .sockets import socket_of
+from .wire import Wire
 
 RECHECK_SECONDS = 1.0
 """How often stored results are looked for, since an announcement can be lost, as in a failover."""
+OVERDUE_SECONDS = 0.05
+"""How often it looks for expected results that are overdue."""
 KEYS_A_COMMAND = 1000
 FAILED = False
 """Delivered when Redis has failed. The waiter may `watch` again."""
@@ -38,6 +41,8 @@ class Listener:
         """Whether an announcement on `channel` would be heard."""
         self._client, self._channel, self._waited_for, self._deliver = client, channel, waited_for, deliver
         self._to_watch: deque[bytes] = deque()
+        self._expected: deque[tuple[float, bytes]] = deque()
+        self._looks_for_overdue = False
         self._recent: tuple[dict[bytes, bytes], dict[bytes, bytes]] = ({}, {})
         """What came on `channel` in this period and the last, in case its waiter is a moment late."""
         self._delivered: dict[bytes, int] = {}
@@ -56,6 +61,15 @@ class Listener:
     def watch(self, key: bytes) -> None:
         """Deliver what is stored now, and each change for as long as the key has a waiter."""
         self._to_watch.append(key)
+        self._wake()
+
+    def expect(self, key: bytes, until: float) -> None:
+        """`watch` it from then on, if it still has a waiter. That spares each waiter a timer of its own."""
+        self._expected.append((until, key))
+        if not self._looks_for_overdue:
+            self._wake()
+
+    def _wake(self) -> None:
         if not self._is_woken:
             self._is_woken = True
             self._wake_in.send(b".")
@@ -70,35 +84,47 @@ class Listener:
                 try:
                     self._listen(connection, subscribed)
                 finally:
-                    self.is_listening = False
+                    self.is_listening = self._looks_for_overdue = False
                     connection.disconnect()
                     pool.release(connection)
-            self._deliver([(key, FAILED) for key in subscribed.union(self._take_new())])
+            self._deliver([(key, FAILED) for key in subscribed | self._take_new(math.inf)])
 
     def _clear_wake(self) -> None:
         self._wake_out.recv(64)
         self._is_woken = False
 
-    def _take_new(self) -> list[bytes]:
-        return [self._to_watch.popleft() for _ in range(len(self._to_watch))]
+    def _take_new(self, now: float) -> set[bytes]:
+        new = {self._to_watch.popleft() for _ in range(len(self._to_watch))}
+        while self._expected and self._expected[0][0] <= now:
+            if (key := self._expected.popleft()[1]) in self._waited_for:
+                new.add(key)
+        return new
+
+    def _patience(self, subscribed: set[bytes]) -> float | None:
+        """How long to sleep, in milliseconds."""
+        self._looks_for_overdue = (
+            False  # First, so that a key that is expected meanwhile is seen, or wakes it.
+        )
+        if self._expected:
+            self._looks_for_overdue = True
+            return 1000 * max(OVERDUE_SECONDS, self._expected[0][0] - time.monotonic())
+        return 1000 * RECHECK_SECONDS if subscribed or any(self._recent) else None
 
     def _listen(self, connection: Any, subscribed: set[bytes]) -> None:
-        sockets = [self._wake_out, socket_of(connection)]
-        poller = select.poll()
-        for each in sockets:
+        wire, poller = Wire(connection), select.poll()
+        for each in (self._wake_out, wire):
             poller.register(each, select.POLLIN)
         _send(connection, "SUBSCRIBE", [self._channel])
         unchecked, rechecked = self._subscribe(connection, subscribed), time.monotonic()
         while True:
             self._look_up(unchecked)
             unchecked = []
-            is_busy = subscribed or any(self._recent)
-            for descriptor, _ in poller.poll(RECHECK_SECONDS * 1000 if is_busy else None):
-                if descriptor == sockets[0].fileno():
+            for descriptor, _ in poller.poll(self._patience(subscribed)):
+                if descriptor == self._wake_out.fileno():
                     self._clear_wake()
-                    unchecked += self._subscribe(connection, subscribed)
                 else:
-                    unchecked += self._read(connection)
+                    unchecked += self._read(wire)
+            unchecked += self._subscribe(connection, subscribed)
             if time.monotonic() - rechecked >= RECHECK_SECONDS:
                 rechecked, self._recent = time.monotonic(), ({}, self._recent[0])
                 unwanted = {key for key in subscribed if key not in self._waited_for}
@@ -109,17 +135,20 @@ class Listener:
 
     def _subscribe(self, connection: Any, subscribed: set[bytes]) -> list[bytes]:
         """Returns the keys that are to be watched, and that it had subscribed to already."""
-        wanted = set(self._take_new())
+        if not (wanted := self._take_new(time.monotonic())):
+            return []
         new, old = wanted - subscribed, wanted & subscribed
         subscribed |= new
         _send(connection, "SUBSCRIBE", new)
         return list(old)
 
-    def _read(self, connection: Any) -> list[bytes]:
+    def _read(self, wire: Wire) -> list[bytes]:
         """Returns the keys whose subscriptions have begun. Their results may have been announced before."""
         announced, begun = [], []
-        while True:
-            kind, channel, value = connection.read_response(disable_decoding=True, push_request=True)
+        for reply in wire.read(1, with_pushes=True):
+            if isinstance(reply, Exception):
+                raise reply
+            kind, channel, value = reply
             if channel != self._channel:
                 if kind == b"message":
                     announced.append((channel, value))
@@ -131,9 +160,8 @@ class Listener:
                 announced.append((key, stored))
             else:
                 self.is_listening = True
-            if not connection.can_read(timeout=0):
-                self._deliver(announced)
-                return begun
+        self._deliver(announced)
+        return begun
 
     def _look_up(self, keys: list[bytes], *, is_recheck: bool = False) -> None:
         """A recheck wakes only those with news, or with a payload that an outage may have kept from them."""

@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import BrokerError
-from . import wire
 from .connection import Broker, explained
 from .keys import shared_queue
 from .outage import is_forbidden, is_full, is_of_a_cluster
-from .wire import Command
+from .wire import Command, Wire
 
 _CHANNELS = "+@pubsub allchannels"
 _SCRIPT = "return redis.call('EXISTS', ARGV[1])"
@@ -79,8 +78,8 @@ def _refusals(pool: Any, needs: Sequence[Need]) -> Iterator[tuple[Need, Exceptio
     for need in needs:
         connection = pool.get_connection()
         try:
-            wire.write(connection, need.commands)
-            replies = wire.read(connection, len(need.commands), with_pushes=True)
+            (wire := Wire(connection)).write(need.commands)
+            replies = wire.read(len(need.commands), with_pushes=True)
         finally:
             connection.disconnect()  # It may have subscribed, or be in a transaction.
             pool.release(connection)

@@ -7,20 +7,22 @@ their connections and their names for commands, and leaves the rest to `wire.py`
 import hashlib
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 from redis.commands import CoreCommands
 from redis.exceptions import NoScriptError
 
-from . import wire
 from .failover import confirm_writes
-from .wire import Command
+from .wire import Command, Wire
 
 MOST_KEPT = 4
 SHARE_KEPT = 1 / 16
 """Of a pool's limit. The pool's other users cannot have what is kept, so none is kept of a small pool."""
+
+Meanwhile = Callable[[Wire], None] | None
+"""Is called after the commands have been written and before their replies are read."""
 
 
 class Connections:
@@ -31,26 +33,26 @@ class Connections:
 
     def __init__(self, pool: Any, *, keeps: bool) -> None:
         self._pool = pool
-        self._idle: deque[Any] = deque()
+        self._idle: deque[Wire] = deque()
         self._most_idle = min(MOST_KEPT, int(pool.max_connections * SHARE_KEPT)) if keeps else 0
 
-    def round_trip(self, commands: Sequence[Command]) -> list[Any]:
+    def round_trip(self, commands: Sequence[Command], meanwhile: Meanwhile = None) -> list[Any]:
         """Send them once, and return every reply. The first that is an error is raised."""
-        connection = self._take()
+        wire = self._take()
         try:
-            if not wire.is_quiet(connection):
-                connection.disconnect()
-            wire.write(connection, commands)
-            replies = wire.read(connection, len(commands))
-            confirm_writes(connection, commands)
+            wire.write(commands)
+            if meanwhile is not None:
+                meanwhile(wire)
+            replies = wire.read(len(commands))
+            confirm_writes(wire.connection, commands)
         except BaseException:
-            connection.disconnect()  # Whoever had it next would read the rest of these replies.
-            self._pool.release(connection)
+            wire.connection.disconnect()  # Whoever had it next would read the rest of these replies.
+            self._pool.release(wire.connection)
             raise
         if len(self._idle) < self._most_idle:
-            self._idle.append(connection)
+            self._idle.append(wire)
         else:
-            self._pool.release(connection)
+            self._pool.release(wire.connection)
         return _checked(replies)
 
     def run(
@@ -64,21 +66,20 @@ class Connections:
         except NoScriptError:
             return send(("EVAL", script, *rest))[-1]
 
-    def _take(self) -> Any:
+    def _take(self) -> Wire:
         try:
-            connection = self._idle.pop()
+            wire = self._idle.pop()
         except IndexError:
-            return self._pool.get_connection()
-        is_inherited = connection.pid != os.getpid()
-        return self._pool.get_connection() if is_inherited else connection
+            return Wire(self._pool.get_connection())
+        is_inherited = wire.connection.pid != os.getpid()
+        return Wire(self._pool.get_connection()) if is_inherited else wire
 
 
 class Pipeline(CoreCommands):
     """Collects commands by redis-py's methods, for one round trip."""
 
-    def __init__(self, connections: Connections, *, atomic: bool) -> None:
-        self._connections = connections
-        self._atomic = atomic
+    def __init__(self, connections: Connections, *, atomic: bool, meanwhile: Meanwhile = None) -> None:
+        self._connections, self._atomic, self._meanwhile = connections, atomic, meanwhile
         self._commands: list[Command] = []
 
     def __len__(self) -> int:
@@ -92,7 +93,7 @@ class Pipeline(CoreCommands):
         if not (commands := [*self._commands, *last]):
             return []
         if not self._atomic:
-            return self._connections.round_trip(commands)
+            return self._connections.round_trip(commands, self._meanwhile)
         return _checked(self._connections.round_trip([("MULTI",), *commands, ("EXEC",)])[-1])
 
 

@@ -26,46 +26,66 @@ _WRITE_BYTES = 2 * MiB
 _NOT_YET = object()
 
 
-def write(connection: Any, commands: Sequence[Command]) -> None:
-    data = b"".join(map(hiredis.pack_command, commands))
-    if socket_of(connection) is None:
-        connection.connect()
-    began = time.monotonic()
-    try:
-        for start in range(0, len(data), _WRITE_BYTES):
-            socket_of(connection).sendall(data[start : start + _WRITE_BYTES])
-    except OSError as error:
-        _give_up(connection, error, began)
+class Wire:
+    """One of redis-py's connections. One thread at a time uses it."""
 
+    def __init__(self, connection: Any) -> None:
+        """`connection` comes straight from its pool, which has connected it."""
+        self.connection = connection
+        self._adopt()
 
-def read(connection: Any, count: int, *, with_pushes: bool = False) -> list[Any]:
-    """An error that is one command's own takes the place of its reply. One of the server's is raised."""
-    reader = hiredis.Reader(redis.InvalidResponse, parse_error, notEnoughData=_NOT_YET)
-    replies: list[Any] = []
-    began = time.monotonic()
-    while len(replies) < count:
+    def fileno(self) -> int:
+        return int(self._socket.fileno())
+
+    def write(self, commands: Sequence[Command]) -> None:
+        """It connects anew if the server has closed an idle connection, or has sent something to it."""
+        data = b"".join(map(hiredis.pack_command, commands))
+        if self._socket is not socket_of(self.connection) or self._poller.poll(0):
+            self.connection.disconnect()
+            self.connection.connect()
+            self._adopt()
+        began = time.monotonic()
         try:
-            reader.feed(socket_of(connection).recv(_READ_BYTES) or _closed())
+            for start in range(0, len(data), _WRITE_BYTES):
+                self._socket.sendall(data[start : start + _WRITE_BYTES])
         except OSError as error:
-            _give_up(connection, error, began)
-        while (reply := reader.gets()) is not _NOT_YET:
-            if isinstance(reply, Exception) and is_not_the_master(reply):
-                reply = redis.ConnectionError(str(reply))
-            if isinstance(reply, redis.ConnectionError):
-                connection.disconnect()  # The next connection may reach its successor.
-                raise reply
-            if with_pushes or not isinstance(reply, hiredis.PushNotification):
-                replies.append(reply)
-    return replies
+            _give_up(self.connection, error, began)
 
+    def read(self, count: int, *, with_pushes: bool = False) -> list[Any]:
+        """At least `count` replies, and any others that have come with them.
 
-def is_quiet(connection: Any) -> bool:
-    """False for an idle connection that the server has closed, or has sent something to."""
-    if (socket := socket_of(connection)) is None:
-        return False
-    poller = select.poll()
-    poller.register(socket, select.POLLIN)
-    return not poller.poll(0)
+        An error that is one command's own takes the place of its reply. One of the server's is raised.
+        """
+        reader, began = self._reader, time.monotonic()
+        replies: list[Any] = []
+        while len(replies) < count:
+            try:
+                reader.feed(self._socket.recv(_READ_BYTES) or _closed())
+            except OSError as error:
+                _give_up(self.connection, error, began)
+            while (reply := reader.gets()) is not _NOT_YET:
+                if isinstance(reply, Exception):
+                    self._raise_if_the_servers(reply)
+                if with_pushes or type(reply) is not hiredis.PushNotification:
+                    replies.append(reply)
+        return replies
+
+    def has_data(self, seconds: float) -> bool:
+        """Whether a read would return within `seconds`."""
+        return bool(self._poller.poll(seconds * 1000))
+
+    def _adopt(self) -> None:
+        self._reader = hiredis.Reader(redis.InvalidResponse, parse_error, notEnoughData=_NOT_YET)
+        self._poller = select.poll()
+        self._poller.register(socket_of(self.connection), select.POLLIN)
+        self._socket = socket_of(self.connection)
+
+    def _raise_if_the_servers(self, error: Exception) -> None:
+        if is_not_the_master(error):
+            error = redis.ConnectionError(str(error))
+        if isinstance(error, redis.ConnectionError):
+            self.connection.disconnect()  # The next connection may reach its successor.
+            raise error
 
 
 def _closed() -> bytes:

@@ -10,6 +10,7 @@ A user's dict that a reader would take for an envelope travels in one, as a list
 import base64
 import os
 from collections.abc import Callable, Iterable, Mapping
+from operator import is_
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -33,6 +34,7 @@ INLINE_ONLY_LIMIT_BYTES = 16 * MiB
 
 _BYTES_A_MEMBER = 8
 _PLAIN = frozenset({int, float, bool, type(None)})
+_SEQUENCES = (list, tuple)
 _TEXT = frozenset({str})
 _KOMBU_KEYS = frozenset({"__type__", "__value__"})
 
@@ -53,12 +55,12 @@ def _looks_encoded(value: Mapping[Any, Any]) -> bool:
 def _rebuild(value: Any, convert: Callable[[Any], Any]) -> Any:
     """A list, tuple or dict with `convert` applied to its members; the same object if none changed."""
     if isinstance(value, dict):
-        members = {key: convert(member) for key, member in value.items()}
-        return value if all(members[key] is member for key, member in value.items()) else members
-    if not isinstance(value, list | tuple) or _PLAIN.issuperset(map(type, value)):
+        members = list(map(convert, value.values()))
+        return value if all(map(is_, members, value.values())) else dict(zip(value, members, strict=True))
+    if not isinstance(value, _SEQUENCES) or _PLAIN.issuperset(map(type, value)):
         return value
-    items = [convert(item) for item in value]
-    return value if all(new is old for new, old in zip(items, value, strict=True)) else items
+    items = list(map(convert, value))
+    return value if all(map(is_, items, value)) else items
 
 
 def _require_plain_keywords(kwargs: Mapping[str, Any]) -> None:

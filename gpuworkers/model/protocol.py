@@ -18,11 +18,14 @@ from ..settings.units import KiB
 from ..slot import Slot
 from ..variants.contents import Contents
 
-TOKEN = struct.Struct("!Q")
-"""An order's number. Whoever reads it from the token socket owns the order: the model process to start
-it, or the worker to take it back. That holds even while a task keeps the GIL."""
+TOKEN = struct.Struct("!Q?")
+"""An order's number, and whether the process was idle.
+
+Whoever reads it from the token socket owns the order: the model process to start it, or the worker to take it
+back. That holds even while a task keeps the GIL.
+"""
 TOKEN_BYTES = 32 * KiB
-"""A small order for an idle process follows in its token, which spares it the thread that reads ahead."""
+"""A small order follows in its token where reading ahead would gain nothing, and so is spared that thread."""
 
 _LENGTH = struct.Struct("!Q")
 
@@ -84,6 +87,8 @@ class Order(_Message, frozen=True):
     hard_limit: float | None
     suspect: bool = False
     """It was in a process that died, so what is printed from now on is its own."""
+    is_quick_to_open: bool = False
+    """It is one item, with no payload to read and no `prepare` to run."""
 
     @property
     def timed(self) -> bool:

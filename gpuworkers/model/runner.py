@@ -148,20 +148,11 @@ class Runner:
         if self.broken and len(items) > 1:
             return False  # Any of them may be to blame, and only a new process can find out.
         work.seconds = time.monotonic() - started
-        ran = Ran(order.number, work.seconds)
-        if (
-            not is_idle
-            or len(items) != 1
-            or order.timed
-            or work.spec.streams
-            or self._concurrent
-            or self._tracer.has_handlers(work)
-        ):
-            self._report(ran)
+        self._report(Ran(order.number, work.seconds))
+        is_lone = is_idle and len(items) == 1 and not (order.timed or work.spec.streams or self._concurrent)
+        if not is_lone or self._tracer.has_handlers(work):
             return True
-        self.unreported = ran
-        self._report(ran, self._finished(work))
-        self.unreported = None
+        self._report(self._finished(work))
         return False
 
     def join(self, work: Work, hand_on: Callable[[Work], None]) -> list[asyncio.Task[None]]:

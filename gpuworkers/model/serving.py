@@ -1,6 +1,7 @@
 """The threads of a model process, and its end of the link to the worker."""
 
 import os
+import select
 import socket
 import threading
 import time
@@ -27,7 +28,10 @@ class Link:
         self._sending = threading.Lock()
 
     def messages(self) -> Iterator[Any]:
-        for messages in iter(FrameReader(self._socket.recv_into).read, None):
+        frames, poller = FrameReader(self._socket.recv_into), select.poll()
+        poller.register(self._socket, select.POLLIN)
+        # A thread that waits in `recv` would be woken, for nothing, each time that the worker reads a report.
+        while poller.poll() and (messages := frames.read()) is not None:
             yield from messages
 
     def report(self, *reports: object) -> None:
@@ -118,12 +122,13 @@ def serve(runner: Runner, link: Link, messages: Iterator[Any], tokens: int) -> N
     storing = _essential(writer, "store")
     next_token = _while_the_loop_runs(runner, tokens) if model_loop.exists else partial(os.read, tokens)
     while not runner.broken and (token := next_token(TOKEN_BYTES)):
-        if was_idle := len(token) > TOKEN.size:
+        number, was_idle = TOKEN.unpack_from(token)
+        if len(token) > TOKEN.size:
             while not read.empty():
                 runner.discard(read.get())
             work = runner.read(*unframe(bytearray(token[TOKEN.size :])))
         else:
-            while (work := read.get()).order.number != TOKEN.unpack(token)[0]:
+            while (work := read.get()).order.number != number:
                 runner.discard(work)
         if work.spec.is_async:
             for call in runner.join(work, ran.put):

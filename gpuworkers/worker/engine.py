@@ -49,6 +49,9 @@ HOST_POLL_SECONDS = 0.1
 REPORT_DELAY_SECONDS = 0.02
 """Reports gather for this long, so that quick tasks do not wake the reporter once each."""
 SWITCH_INTERVAL_SECONDS = 0.0005
+"""So that the engine does not wait 5 ms for a thread that reads messages."""
+YOUNG_OBJECTS = 20_000
+"""More than the messages in hand are made of. Python's 700 has it search those for garbage without end."""
 SNAPSHOT_SECONDS = 0.2
 SOLO_EXIT_SECONDS = 3.0
 
@@ -120,8 +123,9 @@ class Engine:
 
     def start(self) -> None:
         gc.freeze()  # What the app imported stays for good, so collections need not walk it.
-        if not self.options.solo:  # So that the engine does not wait 5 ms for a thread that reads messages.
+        if not self.options.solo:
             sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
+            gc.set_threshold(YOUNG_OBJECTS)
         self._thread.start()
 
     def begin(self) -> None:
@@ -381,4 +385,6 @@ def _order(number: int, deliveries: Sequence[Delivery]) -> Order:
     head = deliveries[0]
     calls = {delivery.tag: delivery.call for delivery in deliveries if delivery.call}
     is_suspect = head.suspect_limit is not None
-    return Order(number, head.name, calls, head.clock_offset, head.soft_limit, head.hard_limit, is_suspect)
+    is_quick = len(calls) == head.items == 1 and not (head.prepares or calls[head.tag].payload)
+    limits = (head.soft_limit, head.hard_limit)
+    return Order(number, head.name, calls, head.clock_offset, *limits, is_suspect, is_quick)

@@ -44,7 +44,7 @@ class Fetcher:
         post: Callable[[Event], None],
     ) -> None:
         self._payloads = runtime.payloads
-        self._doorbell = Doorbell(runtime.connect())
+        self._doorbell = Doorbell(runtime.connect(), inbox.holder)
         self._inbox = inbox
         self._intake = intake
         self._passing_on = PassingOn(runtime, inbox)
@@ -57,11 +57,16 @@ class Fetcher:
         self._spent: list[Reference] = []
 
     def exchange(self, command: Exchange) -> None:
-        turns = {throttled(name): most for name, most in command.turns.items()}
+        doorbell, turns = self._doorbell, {throttled(name): most for name, most in command.turns.items()}
         try:
             self._release(command)
-            rang = bool(command.wait) and self._wait(command.wait, self._inbox.watched(turns))
-            if not rang and self._would_find_nothing(command, [self._code_label, *turns]):
+            doorbell.has_rung, waiting = False, None
+            if seconds := command.wait and self._time_to_wait(command.wait):
+                if self._may_skip(command) or self._inbox.must_survey(command.appetite):
+                    doorbell.wait(self._inbox.watched(turns), seconds)
+                else:
+                    waiting = doorbell.waiting_pipeline(self._inbox.watched(turns), seconds)
+            if not doorbell.has_rung and self._would_find_nothing(command, [self._code_label, *turns]):
                 self._pause = 0.0
                 self._post(Exchanged())
                 return
@@ -73,6 +78,7 @@ class Fetcher:
                 whole_batch=command.takes_whole_batch,
                 steal=command.steals,
                 appetite=command.appetite,
+                after=waiting,
             )
         except REDIS_ERRORS as error:
             self._doorbell.reset()
@@ -83,7 +89,7 @@ class Fetcher:
         if command.wanted:
             self._countdown_ends = None if fetch.next_due is None else now + fetch.next_due
             pause = OTHERS_VARIANTS_SECONDS if fetch.met_variants else FALSE_ALARM_SECONDS
-            self._pause = pause if rang and not fetch.messages else 0.0
+            self._pause = pause if doorbell.has_rung and not fetch.messages else 0.0
         if fetch.is_quiet:
             self._quiet_until = self._countdown_ends or math.inf
         admit, offset = self._intake.admit, now - fetch.clock
@@ -96,6 +102,8 @@ class Fetcher:
             self._intake.look_up_revokes(deliveries)
         newest = self._newest_behind(deliveries, now) + offset if fetch.is_full else -math.inf
         self._post(Exchanged(deliveries, fetch.is_full, newest=newest))
+        if doorbell.has_rung and deliveries:
+            doorbell.prepare(self._inbox.watched(turns))
         # A message that was handed on still needs its payload, and that of a live call is its sender's.
         calls = (delivery.call for delivery in command.acks if delivery.tag not in fetch.disowned)
         self._spent += [call.payload for call in calls if call and call.payload and not call.mailbox]
@@ -113,21 +121,24 @@ class Fetcher:
 
     def _would_find_nothing(self, command: Exchange, labels: Sequence[str]) -> bool:
         """Spares Redis an idle worker's fetches, at the price of one command now and then."""
-        now = time.monotonic()
-        releases = command.acks or command.returns or command.dead_letters or command.lapse
-        if releases or not (command.wait and command.steals) or now >= self._quiet_until:
+        if not self._may_skip(command):
             return False
-        if now - self._looked < LOOK_SECONDS:
+        if (now := time.monotonic()) - self._looked < LOOK_SECONDS:
             return True
         last_look, self._looked = self._looked, now
         return not self._inbox.has_news(labels) and time.monotonic() - last_look < NEWS_SECONDS
 
-    def _wait(self, seconds: float, lists: Sequence[str]) -> bool:
+    def _may_skip(self, command: Exchange) -> bool:
+        """Whether it has nothing to release, and the last fetch found all quiet."""
+        releases = command.acks or command.returns or command.dead_letters or command.lapse
+        return not releases and bool(command.wait and command.steals) and time.monotonic() < self._quiet_until
+
+    def _time_to_wait(self, seconds: float) -> float:
         if self._pause:
             time.sleep(self._pause)
-        if self._countdown_ends is not None:
-            seconds = max(0.0, min(seconds, self._countdown_ends - time.monotonic()))
-        return self._doorbell.wait(lists, seconds)
+        if self._countdown_ends is None:
+            return seconds
+        return max(0.0, min(seconds, self._countdown_ends - time.monotonic()))
 
     def _release(self, command: Exchange) -> None:
         if command.lapse is not None:

@@ -128,8 +128,8 @@ class ModelProcess:
         self._gone.wait(END_SECONDS)
 
     def submit(self, order: Order) -> None:
-        token, framed = TOKEN.pack(order.number), frame(order)
-        if self._is_running or len(token) + len(framed) > TOKEN_BYTES:
+        token, framed = TOKEN.pack(order.number, not self._is_running), frame(order)
+        if (self._is_running and not order.is_quick_to_open) or len(token) + len(framed) > TOKEN_BYTES:
             self._send(framed)
         else:
             token += framed

@@ -254,25 +254,29 @@ class WorkerState:
     def _plan_fetch(self) -> tuple[int, float]:
         """How many items to fetch now, and how long to wait for the first."""
         process, waiting = self._model.process, self._in[FETCHED]
+        if process is None or not self._has_use_for_more(process):
+            return 0, 0.0
         size, items = self._fetch_size(), self._items_fetched()
         wanted = min(size - items, self._capacity() - len(self._held))
-        if process is not None and process.concurrent:
+        if process.concurrent:
             wanted = min(wanted, self._places_to_fill(process))
-        if process is None or wanted <= 0:
+        if wanted <= 0:
             return 0, 0.0
         if process.staged is not None:
-            # Behind a batch that has turned out slow, each would be fetched and handed back without end.
-            if process.running and self._now - process.running.since >= batching.HOLD_SECONDS:
-                return 0, 0.0
-            return (wanted if 2 * items <= size and self._may_prefetch(process.staged) else 0), 0.0
-        if not self._may_stage(process) or (waiting and self._expected_batch() == 1):
-            return 0, 0.0
+            return (wanted if 2 * items <= size else 0), 0.0
         if (running := process.running) is not None:
             return (wanted if self._reaches_ahead(running) or self._tops_up(running) else 0), 0.0
         if self._more_queued:
             return wanted, 0.0
         moments = [*self._next_turn.values(), *(h.fetched + h.delivery.max_wait for h in waiting.values())]
         return wanted, min([batching.POLL_SECONDS, *(at - self._now for at in moments if at > self._now)])
+
+    def _has_use_for_more(self, process: Process) -> bool:
+        if process.staged is None:
+            return self._may_stage(process) and not (self._in[FETCHED] and self._expected_batch() == 1)
+        # Behind a batch that has turned out slow, each would be fetched and handed back without end.
+        is_slow = process.running is not None and self._now - process.running.since >= batching.HOLD_SECONDS
+        return not is_slow and self._may_prefetch(process.staged)
 
     def _places_to_fill(self, process: Process) -> int:
         """An async call may wait long for a place, so none is fetched unless some task has one free."""
@@ -462,8 +466,8 @@ class WorkerState:
 
     def _return_what_cannot_start(self, process: Process) -> None:
         waiting, staged = self._in[FETCHED].values(), process.staged
-        held_up = waiting and self._held_up(process, waiting)
-        if held_up and self._agenda.due(next(iter(held_up)).fetched + batching.HOLD_SECONDS):
+        held_up = self._is_overdue(waiting) and self._held_up(process, waiting)
+        if held_up and self._is_overdue(held_up):
             self._return(held_up, ReturnCause.BUSY)
             if min(process.free_places().values()) <= 0:
                 process.fetches_again_at = self._now + batching.HOLD_SECONDS
@@ -472,6 +476,9 @@ class WorkerState:
             held_since = staged.members[0].fetched if process.running else staged.since
             if self._agenda.due(held_since + batching.HOLD_SECONDS):
                 self._model.replica.recall(ReturnCause.BUSY)
+
+    def _is_overdue(self, waiting: Collection[Held]) -> bool:
+        return bool(waiting) and self._agenda.due(next(iter(waiting)).fetched + batching.HOLD_SECONDS)
 
     def _held_up(self, process: Process, waiting: Collection[Held]) -> Collection[Held]:
         """All but those that only wait for a fuller batch, which async calls do not keep from starting."""

@@ -45,11 +45,11 @@ def commands_of_each(pool, step, times):
     [lambda echo: echo.infer(1), lambda echo: echo.delay(1).get(PATIENCE_SECONDS)],
     ids=["infer", "delay"],
 )
-def test_a_lone_call_costs_at_most_20_commands(pool, call):
+def test_a_lone_call_costs_at_most_24_commands(pool, call):
     """Leases and polls add to the calls that they fall in, so it is one of the quieter calls that counts."""
     commands = commands_of_each(pool, lambda: call(pool.module.echo), CALLS)[CALLS // 4]
     assert "LPUSH" in commands
-    assert len(commands) <= 20, commands
+    assert len(commands) <= 24, commands
 
 
 def test_a_batch_of_an_imap_costs_at_most_40_commands(pool):

@@ -3,6 +3,7 @@
 import signal
 import sys
 import textwrap
+import threading
 
 import pytest
 import redis
@@ -99,19 +100,19 @@ def test_a_signal_handler_is_its_own_callers_affair(site, shop, handler, printed
 def test_a_timeout_from_a_signal_handler_is_not_taken_for_that_of_redis(site, shop, call):
     script = f"""
         import signal, {site.name} as shop
-        from gpuworkers.broker import wire
+        from gpuworkers.broker.wire import Wire
 
         def time_out(*_):
             raise TimeoutError("timed out")
 
-        def read_with_an_alarm(connection, count):
-            wire.read = read
+        def read_with_an_alarm(wire, count):
+            Wire.read = read
             signal.setitimer(signal.ITIMER_REAL, 0.05)
-            return read(connection, count + 1)
+            return read(wire, count + 1)
 
         shop.echo.delay(0)
         signal.signal(signal.SIGALRM, time_out)
-        read, wire.read = wire.read, read_with_an_alarm
+        read, Wire.read = Wire.read, read_with_an_alarm
         try:
             shop.echo.{call}
         except TimeoutError as error:
@@ -123,7 +124,8 @@ def test_a_timeout_from_a_signal_handler_is_not_taken_for_that_of_redis(site, sh
 
 def test_a_wake_that_was_cut_short_is_made_up_for_by_the_next():
     waiter = Waiter()
-    waiter.take(until=0)
+    waiter.signal = threading.Lock()
+    waiter.signal.acquire()
     waiter.arrived.append(True)
     waiter.wake()
     assert (waiter.signal.locked(), len(waiter.arrived)) == (False, 1)

@@ -25,11 +25,13 @@ def hold(model, name):
 def test_a_doorbell_whose_connection_was_closed_after_a_ring_rings_again(site):
     client = site.redis().client
     site.app(APP)
-    doorbell = Doorbell(site.runtime.connect())
+    doorbell = Doorbell(site.runtime.connect(), "holder")
     client.lpush("list", 1)
-    assert doorbell.wait(["list"], PATIENCE_SECONDS)
+    doorbell.wait(["list"], PATIENCE_SECONDS)
+    assert doorbell.has_rung
     client.client_kill_filter(_type="normal", skipme=True)
-    assert doorbell.wait(["list"], PATIENCE_SECONDS)
+    doorbell.wait(["list"], PATIENCE_SECONDS)
+    assert doorbell.has_rung
     doorbell.reset()
 
 

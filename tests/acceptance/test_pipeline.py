@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import redis
 
-from gpuworkers.broker import wire
 from gpuworkers.broker.pipeline import Connections, Pipeline
+from gpuworkers.broker.wire import Wire
 from tests.support.redis_server import RedisServer
 from tests.support.waiting import until
 
@@ -109,7 +109,7 @@ def test_a_timeout_as_a_connection_is_checked_leaks_none(connections):
     for _ in range(20):  # More than the pool holds.
         connections.round_trip(WHO)
         with (
-            mock.patch.object(wire, "is_quiet", side_effect=KeyboardInterrupt),
+            mock.patch.object(Wire, "write", side_effect=KeyboardInterrupt),
             pytest.raises(KeyboardInterrupt),
         ):
             connections.round_trip(WHO)

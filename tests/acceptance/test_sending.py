@@ -256,7 +256,7 @@ def test_a_routes_queue_is_used_if_a_worker_of_the_model_serves_it(pool, route, 
     with pool.server.client.monitor() as monitor:
         assert [pool.module.echo.delay(1).get(60), pool.module.echo.infer(2)] == [1, 2]
         commands = (each["command"].split()[:2] for each in monitor.listen())
-        pushes = (words[1] for words in commands if words[0] == "LPUSH")
+        pushes = (words[1] for words in commands if words[0] == "LPUSH" and ":bell:" not in words[1])
         assert [next(pushes), next(pushes)] == ["extra"] * 2
 
 

@@ -13,7 +13,7 @@ from celery.utils.serialization import UnpickleableExceptionWrapper
 from gpuworkers.bridge.results.timings import Timings
 from gpuworkers.bridge.results.writer import ResultWriter
 from gpuworkers.bridge.upstream.current import as_current_task
-from gpuworkers.broker import wire
+from gpuworkers.broker.wire import Wire
 from tests.support.waiting import until
 
 APP = """
@@ -95,7 +95,7 @@ def store_large_results(backend, count):
 
 
 def test_a_batchs_large_results_take_one_round_trip_and_its_states_another(backend):
-    with mock.patch.object(wire, "write", side_effect=wire.write) as trips:
+    with mock.patch.object(Wire, "write", autospec=True, side_effect=Wire.write) as trips:
         store_large_results(backend, 16)
     sent = [repr(call.args[1]) for call in trips.call_args_list]
     counts = [(each.count(":payload:"), each.count("celery-task-meta-")) for each in sent]

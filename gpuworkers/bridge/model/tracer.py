@@ -32,7 +32,8 @@ from ..results.writer import ResultWriter
 from ..sending.body import Body, traced_call
 from ..sending.canvas import mark_later_steps
 from ..sending.errbacks import ERRBACK_HEADER, reopened
-from ..upstream.current import as_current_task
+from ..upstream.current import as_current_task, bare_request
+from ..upstream.requests import with_own_headers
 from . import hooks
 from .surrounded import SurroundedRun
 from .timings import ServedBy
@@ -78,7 +79,7 @@ class CeleryTracer:
 
     def open(self, work: Work, tag: str, unpack: Callable[[Any], Any]) -> Item:
         call = work.order.calls[tag]
-        request = work.requests[tag] = pickle.loads(call.rows[0])
+        request = work.requests[tag] = with_own_headers(pickle.loads(call.rows[0]))
         item, packed = Item(tag, key=call.key, task_id=request["id"]), (request["args"], request["kwargs"])
         try:
             args, item.kwargs = request["args"], request["kwargs"] = through_outage(lambda: unpack(packed))
@@ -110,7 +111,7 @@ class CeleryTracer:
 
     def calling(self, work: Work, *, is_alone: bool) -> AbstractContextManager[None]:
         # An unbatched call has its own request. In a batch, nothing may be taken for the first call's.
-        return _Calling(work.task, None if is_alone else Context(id=work.first_id))
+        return _Calling(work.task, None if is_alone else bare_request(work.first_id))
 
     def taking_turns(self, work: Work) -> AbstractContextManager[None]:
         if not work.requests:

@@ -32,6 +32,7 @@ from ..upstream.backend import (
     UNPACK_CHORD_PART,
     WAIT_FOR_RESULT,
     has_another_waiter,
+    is_untracked,
     is_waiting,
 )
 from ..upstream.chords import count_parts_once
@@ -211,7 +212,10 @@ class BackendAdapter:
 
         Sending a group leaves a second object for each member, and the group's `get` would then never end.
         """
-        if has_another_waiter(self._backend, result):
+        backend = self._backend
+        if (isinstance(backend, RedisBackend) and is_untracked(backend, result)) or has_another_waiter(
+            backend, result
+        ):
             return result
         return self._stock["remove_pending_result"](result)
 

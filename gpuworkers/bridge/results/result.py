@@ -18,8 +18,8 @@ from ...broker.outage import OUTAGES
 from ...calls.envelope import may_refer
 from ...client.binding import too_late
 from ...runtime import runtime_of
-from ..upstream.backend import is_waiting, raise_parent_error
-from ..upstream.sending import tell_result
+from ..upstream.backend import is_untracked, is_waiting, raise_parent_error
+from ..upstream.sending import fulfil, tell_result
 from . import parts
 from .timings import Timings, timings_of
 from .watching import Watch
@@ -106,6 +106,9 @@ class GpuResult(_Streaming, AsyncResult, Generic[R]):
             if options.get("disable_sync_subtasks", True):
                 assert_will_not_block()
             self._listen(limit)
+            if not is_waiting(self):
+                heard: R = self.maybe_throw(propagate=options.get("propagate", True))
+                return heard
         try:
             left = timeout if self._deadline is None and timeout == 0 else limit.left()
             if self._deadline is not None and limit.is_over and isinstance(self.backend, RPCBackend):
@@ -139,6 +142,11 @@ class GpuResult(_Streaming, AsyncResult, Generic[R]):
         value: R = self.maybe_throw(propagate=propagate)
         return value
 
+    def then(self, callback: Any, on_error: Any = None, weak: bool = False) -> Any:
+        if not is_waiting(self):
+            fulfil(self)
+        return super().then(callback, on_error, weak)
+
     def forget(self) -> None:
         super().forget()
         if any(spec.streams for spec in runtime_of(self.app).tasks.values()):
@@ -151,11 +159,10 @@ class GpuResult(_Streaming, AsyncResult, Generic[R]):
 
     def _may_listen(self) -> bool:
         """Celery has subscribed to an ordinary task's result already, and its messages must be read."""
-        backend = self.backend
-        return (
-            isinstance(backend, RedisBackend)
-            and backend.get_key_for_task(self.id) not in backend.result_consumer.subscribed_to
-        )
+        if not isinstance(backend := self.backend, RedisBackend):
+            return False
+        subscribed = backend.result_consumer.subscribed_to
+        return not subscribed or backend.get_key_for_task(self.id) not in subscribed
 
     def _watch(self) -> Watch:
         watcher, key = runtime_of(self.app).sender.results(), self.backend.get_key_for_task(self.id)
@@ -187,7 +194,7 @@ class GpuResult(_Streaming, AsyncResult, Generic[R]):
                     self._learn(stored)
 
     def _learn(self, stored: bytes) -> None:
-        tell_result(self, self.backend.decode_result(stored))
+        tell_result(self, self.backend.decode_result(stored), quietly=is_untracked(self.backend, self))
 
 
 async def _on_a_thread(limit: _Limit, look: Callable[[], Any]) -> Any:

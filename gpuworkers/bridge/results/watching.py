@@ -42,15 +42,19 @@ class ResultWatcher:
 class Watch:
     """One caller's wait for what is stored under one key. Threads and coroutines share it: it does no I/O."""
 
-    __slots__ = ("_has_looked", "_key", "_listener", "_mailbox", "_watch_at", "waiter")
+    __slots__ = ("_has_looked", "_is_watched", "_key", "_listener", "_mailbox", "_watch_at", "waiter")
 
     def __init__(self, watcher: ResultWatcher, backend: Any, key: bytes, announced_since: float) -> None:
         self.waiter, self._has_looked = Waiter(), False
         self._mailbox, self._listener, self._key = watcher.mailbox, watcher.listener_of(backend), key
-        self._watch_at = announced_since + PATIENCE_SECONDS
+        self._is_watched, self._watch_at = False, -math.inf
         self._mailbox.add(self.waiter, key)
-        if (stored := self._listener.take_recent(key)) and time.monotonic() < self._watch_at:
-            self.waiter.arrived.append(stored)
+        stored, until = self._listener.take_recent(key), announced_since + PATIENCE_SECONDS
+        if time.monotonic() < until:
+            self._watch_at = math.inf
+            self._listener.expect(key, until)
+            if stored:
+                self.waiter.arrived.append(stored)
 
     def __enter__(self) -> "Watch":
         return self
@@ -64,8 +68,8 @@ class Watch:
         if self.waiter.arrived:
             return end
         now = time.monotonic()
-        if now >= self._watch_at or (now >= end and self._watch_at < math.inf):
-            self._watch_at = math.inf
+        if now >= self._watch_at or (now >= end and not self._is_watched):
+            self._is_watched, self._watch_at = True, math.inf
             self._listener.watch(self._key)
         if now < end:
             return min(self._watch_at, end)
@@ -75,5 +79,5 @@ class Watch:
         """What is stored, if `arrival` says. After `FAILED`, Redis is asked again shortly."""
         self._has_looked |= arrival is not None
         if arrival is FAILED:
-            self._watch_at = time.monotonic() + RETRY_SECONDS
+            self._is_watched, self._watch_at = False, time.monotonic() + RETRY_SECONDS
         return arrival or None

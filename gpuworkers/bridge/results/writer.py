@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from celery import states
@@ -87,6 +87,7 @@ class ResultWriter:
             bound_waits(backend)
             wait_out_outages(backend)
             self._extended, self._timezone = backend.app.conf.result_extended, backend.app.timezone
+            self._channel_of = lru_cache(maxsize=1024)(partial(mailbox_channel, backend))
             has_sentinel = isinstance(backend, SentinelBackend)
             self._connections = Connections(backend.client.connection_pool, keeps=not has_sentinel)
             self._count_chord_part = backend.on_chord_part_return
@@ -177,7 +178,7 @@ class ResultWriter:
         seconds = lifetime(backend, failed=state == states.FAILURE)
         duplicate = bool((getattr(request, "delivery_info", None) or {}).get("redelivered"))
         mailbox = state in states.READY_STATES and getattr(request, MAILBOX_HEADER, None)
-        channel = mailbox_channel(backend, mailbox) if isinstance(mailbox, str) and mailbox.isalnum() else b""
+        channel = self._channel_of(mailbox) if isinstance(mailbox, str) and mailbox.isalnum() else b""
         buffer, encoded = self._buffer, backend.encode(meta)
         if len(encoded) > (most := largest_result(backend)):
             raise BackendStoreError(

@@ -12,8 +12,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from celery import signals
-
 from ...client.binding import Args, CallOptions, Kwargs, too_late
 from ...client.mailbox import SendingThread, hand_over
 from ...runtime import Runtime
@@ -22,6 +20,7 @@ from ..messages import FORM_HEADER
 from ..results.result import Deadline
 from .producer import held_messages
 from .publisher import Unsent
+from .shortcut import is_watched
 
 
 @dataclass(slots=True, kw_only=True)
@@ -90,8 +89,7 @@ class AwaitedTasks:
 
     def _encoded(self) -> Iterator[_Awaited]:
         # Whoever is told that a task has been sent must not hear it of one that is then refused.
-        is_watched = signals.after_task_publish.receivers or signals.task_sent.receivers
-        may_hold = not (is_watched or self._runtime.app.conf.task_send_sent_event)
+        may_hold = not is_watched(self._runtime.app)
         ids = self._runtime.sender.ids()
         for _ in range(len(self._unsent)):
             unsent = self._unsent.popleft()

@@ -2,7 +2,7 @@
 
 import base64
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -25,7 +25,12 @@ held_messages: ContextVar[list[Message] | None] = ContextVar("held_messages", de
 sending_to_gpu: ContextVar[bool] = ContextVar("sending_to_gpu", default=False)
 
 _DELIVERY_MODES = {"transient": 1, "persistent": 2}
-_encode = JSONEncoder().encode
+_NOT_PROPERTIES = frozenset({"exchange", "declare", "timeout", "confirm_timeout", "mandatory", "immediate"})
+_kombus_encoder = JSONEncoder()
+
+
+def _as_kombu_does(fields: dict[str, Any]) -> bytes:
+    return str(_kombus_encoder.encode(fields)).encode()
 
 
 @dataclass(slots=True)
@@ -38,6 +43,7 @@ class OutboxProducer:
     tenant: str
     variant: str
     max_waiting: int | None
+    encode: Callable[[dict[str, Any]], bytes] = _as_kombu_does
 
     connection = NoConnection()
 
@@ -56,8 +62,8 @@ class OutboxProducer:
         expiration: float | None = None,
         **properties: Any,
     ) -> None:
-        for unused in ("exchange", "declare", "timeout", "confirm_timeout", "mandatory", "immediate"):
-            properties.pop(unused, None)
+        for unused in _NOT_PROPERTIES.intersection(properties):
+            del properties[unused]
         content_type, content_encoding, data = serialization.dumps(body, serializer)
         if compression:
             data, headers["compression"] = compressors.compress(data, compression)
@@ -79,7 +85,7 @@ class OutboxProducer:
         }
         priorities = self.runtime.sender.priorities
         rank = priorities.of_option(priority) if priority else priorities.default
-        element = with_share(_encode(fields).encode(), self.tenant, rank, self.variant)
+        element = with_share(self.encode(fields), self.tenant, rank, self.variant)
         where = (self.model, routing_key, rank)
         message = Message(
             element, *where, 1, self.tenant, self.max_waiting, self.payload, variant=self.variant

@@ -38,6 +38,7 @@ from .ids import TaskIds
 from .producer import OutboxProducer, SentEvents, sending_to_gpu
 from .publisher import Publisher, SendError, retry_policy, with_retries
 from .revoking import Revoker
+from .shortcut import Shortcut
 from .targets import TaskRouter, max_waiting, target_of
 
 _SIGNATURE_OPTIONS = ("chain", "chord", "link", "link_error")
@@ -64,6 +65,7 @@ class Sender:
             lambda: PartWatcher(runtime.connect(), self.mailbox(), self.mailbox().deliver)
         )
         self.revoker = PerProcess(lambda: Revoker(runtime))
+        self.shortcut = Shortcut(runtime)
         self._runtime = runtime
         self._send_task = send_task
         self._task_router = TaskRouter(runtime, self.router, self.priorities)
@@ -80,29 +82,38 @@ class Sender:
         if more:
             options = dict(zip(_POSITIONAL_OPTIONS, more, strict=False), **options)
         if spec := self._runtime.tasks.get(name):
-            result = self._send_gpu_task(spec, args, kwargs, options)
+            result = self._send_gpu_task(spec, args, kwargs, options, self._through_celery)
         else:
             result = self._send_ordinary(name, args, kwargs, options)
         _last_group.set(_outermost_group(options))
         return result
 
+    def send_by_shortcut(self, task: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
+        if task.typing:
+            task.__header__(*args, **kwargs)
+        options["task_type"] = task
+        _last_group.set(None)
+        return self._send_gpu_task(self._runtime.tasks[task.name], args, kwargs, options, self.shortcut.send)
+
     def _live_sender(self) -> LiveSender:
         retrying = partial(with_retries, self._runtime, policy=retry_policy(self._runtime.app))
         return LiveSender(self._runtime, self.mailbox(), self.router, retrying)
 
-    def _send_gpu_task(self, spec: TaskSpec, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
+    def _send_gpu_task(
+        self, spec: TaskSpec, args: Any, kwargs: Any, options: dict[str, Any], send: Callable[..., Any]
+    ) -> Any:
         runtime, started = self._runtime, time.monotonic()
-        follows = self._follows_accepted_work(options)
-        headers, tenant, variant, events = _own_headers(options), "", "", self._events
-        if options.get("producer") or options.get("connection") or options.get("publisher"):
-            events = SentEvents(runtime.app, self._brokers.take_producer(spec.name, options))
+        task, limit = (
+            options.get("task_type") or runtime.app.tasks[spec.name],
+            max_waiting(runtime, spec.model),
+        )
+        follows = bool(limit or spec.is_measured) and self._follows_accepted_work(options)
+        headers, tenant, variant = _own_headers(options), "", ""
         if runtime.runs_tasks and (form := next_form(runtime, options)) is not Form.PACKED:
             headers.setdefault(FORM_HEADER, form.value)
         if spec.is_measured:
             tenant, variant = self._measure(spec, args, kwargs, headers, follows=follows)
-        packer = packer_for(
-            runtime.payloads, options.get("serializer") or runtime.app.tasks[spec.name].serializer
-        )
+        packer = packer_for(runtime.payloads, options.get("serializer") or task.serializer)
         args, kwargs = _pack(packer, args, kwargs, options, always_describe=True)
         if (payload := packer.payload) is not None:
             payload.seconds, headers[PAYLOAD_HEADER] = UNCLAIMED_SECONDS + _delay(options), payload.reference
@@ -114,21 +125,12 @@ class Sender:
         # A retry has its first message's header.
         if seconds := given or (None if DEADLINE_HEADER in headers else spec.deadline):
             headers[DEADLINE_HEADER] = headers[SENT_HEADER] + seconds
-        limit = None if follows else max_waiting(runtime, spec.model)
-        # Celery hands every option on four more times, so those that are unset are left out.
-        if options.get("task_type") is not None and not options.get("stamped_headers"):
-            options = {name: value for name, value in options.items() if value is not None}
-        options |= {
-            "task_id": options.get("task_id") or self.ids().new(),
-            "producer": OutboxProducer(runtime, spec.model, payload, tenant, variant, limit),
-            "router": self._task_router,
-            "event_dispatcher": events,
-            "declare": [],
-            "headers": headers,
-        }
+        options["task_id"] = options.get("task_id") or self.ids().new()
+        options["headers"], options["router"] = headers, self._task_router
+        producer = OutboxProducer(runtime, spec.model, payload, tenant, variant, None if follows else limit)
         flag = sending_to_gpu.set(True)
         try:
-            result = self._send_task(spec.name, args, kwargs, **options)
+            result = send(spec.name, args, kwargs, options, producer)
         finally:
             sending_to_gpu.reset(flag)
         if is_awaited:
@@ -136,6 +138,18 @@ class Sender:
         if seconds:
             result._deadline = Deadline(spec.name, seconds, started + seconds)
         return result
+
+    def _through_celery(
+        self, name: str, args: Any, kwargs: Any, options: dict[str, Any], producer: OutboxProducer
+    ) -> Any:
+        events = self._events
+        if options.get("producer") or options.get("connection") or options.get("publisher"):
+            events = SentEvents(self._runtime.app, self._brokers.take_producer(name, options))
+        # Celery hands every option on four more times, so those that are unset are left out.
+        if options.get("task_type") is not None and not options.get("stamped_headers"):
+            options = {option: value for option, value in options.items() if value is not None}
+        options |= {"producer": producer, "event_dispatcher": events, "declare": []}
+        return self._send_task(name, args, kwargs, **options)
 
     def _follows_accepted_work(self, options: dict[str, Any]) -> bool:
         """Whether it is a retry, a later step of a canvas, or a later member of a group.
@@ -235,7 +249,8 @@ def _outermost_group(options: Mapping[str, Any]) -> object:
 
 def _own_headers(options: dict[str, Any]) -> dict[str, Any]:
     """Take them out of `options`. A retry inherits its first message's, but not its payload or its cost."""
-    headers = options.pop("headers", None) or {}
+    if not (headers := options.pop("headers", None)):
+        return {}
     return {name: value for name, value in headers.items() if name not in (PAYLOAD_HEADER, COST_HEADER)}
 
 
@@ -249,9 +264,8 @@ def _pack(
         if always_describe or args is not given[0] or kwargs is not given[1]:
             options.setdefault("argsrepr", brief(given[0]))
             options.setdefault("kwargsrepr", brief(given[1]))
-    for option in _SIGNATURE_OPTIONS:
-        if options.get(option):
-            options[option] = pack_inline(options[option])
+    for option in filter(options.get, _SIGNATURE_OPTIONS):
+        options[option] = pack_inline(options[option])
     return args, kwargs
 
 

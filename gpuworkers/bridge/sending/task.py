@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, TypeVar, overload
 
 from celery import Task
 
@@ -10,6 +10,7 @@ from ...broker.keys import is_routed_queue
 from ...client.binding import CallOptions, checked_deadline, checked_priority
 from ...runtime import runtime_of
 from ..results.result import GpuResult
+from ..upstream.app import setting
 from .canvas import mark_later_steps
 from .inline import apply_inline
 from .ways import Calls, map_over
@@ -27,9 +28,16 @@ class GpuTask(Task, Generic[P, R]):
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> GpuResult[R]:
         """Celery's, with one more option: `deadline`, in seconds from now."""
-        if self.app.conf.task_always_eager:
-            return cast("GpuResult[R]", apply_inline(self, args or (), kwargs or {}, options))
-        return cast("GpuResult[R]", super().apply_async(args, kwargs, *more, **options))
+        app, in_celery = self.app, super().apply_async
+        sender = runtime_of(app).sender
+        result: GpuResult[R]
+        if setting(app, "task_always_eager"):
+            result = apply_inline(self, args or (), kwargs or {}, options)
+        elif not more and sender.shortcut.is_open(self, in_celery, args, kwargs, options):
+            result = sender.send_by_shortcut(self, args or (), kwargs or {}, options)
+        else:
+            result = in_celery(args, kwargs, *more, **options)
+        return result
 
     def infer(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Make one live call and wait for its value. It is quick, since it has no id, state or events."""

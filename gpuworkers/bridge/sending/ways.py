@@ -13,6 +13,7 @@ from ...client.live_sender import LiveSender
 from ...errors import GpuWorkersError
 from ...runtime import runtime_of
 from ..serializers import require_unsigned
+from ..upstream.app import setting
 from .inline_threads import in_its_turn
 
 P = ParamSpec("P")
@@ -72,7 +73,7 @@ class Calls(Generic[P, R]):
 
     @property
     def _is_inline(self) -> bool:
-        return bool(self._task.app.conf.task_always_eager)
+        return bool(setting(self._runtime.app, "task_always_eager"))
 
     def _inline(self, args: Args, kwargs: Kwargs) -> Any:
         return self._task.apply_async(args, kwargs, throw=False)

@@ -7,6 +7,9 @@ from celery._state import _set_task_join_will_block
 from celery.app import base
 from kombu.common import oid_from
 
+_spellings: dict[tuple[str | None, str], tuple[str, ...]] = {}
+"""By an app's namespace and a setting's name, the names that it may have been given under."""
+
 
 def wrap_connections(app: Any, wrapper: Callable[..., Any]) -> None:
     """`wrapper(stock, url, ...)` then makes every connection, for reading and for writing."""
@@ -44,3 +47,16 @@ def backend_made_so_far(app: Any) -> Any:
 def forbid_waiting_for_results() -> None:
     """As in a child of Celery's own pool, where `get` inside a task raises and cannot deadlock."""
     _set_task_join_will_block(True)
+
+
+def setting(app: Any, name: str) -> Any:
+    """`app.conf[name]`, for what every call asks. Celery's own look-up raises and catches six errors."""
+    conf = app.conf
+    if app.configured and (spellings := _spellings.get((conf.prefix, name))):
+        for layer in conf.maps:
+            for spelling in spellings:
+                if spelling in layer:
+                    return layer[spelling]
+    value = conf[name]
+    _spellings[conf.prefix, name] = tuple(dict.fromkeys(conf._to_keys(name)))
+    return value

@@ -53,6 +53,12 @@ def has_another_waiter(backend: Any, result: Any) -> bool:
     return any(isinstance(each, AsyncResult) and each is not result for each in waiters)
 
 
+def is_untracked(backend: Any, result: Any) -> bool:
+    """Whether a Redis backend has no subscription at all, and no waiter for this id."""
+    strong, weak = backend._pending_results
+    return not (backend.result_consumer.subscribed_to or result.id in strong or result.id in weak)
+
+
 def raise_parent_error(result: Any) -> None:
     """Raise the error of any earlier step of the chain that `result` belongs to."""
     result._maybe_reraise_parent_error()

@@ -3,6 +3,14 @@
 from typing import Any
 
 from celery._state import _task_stack
+from celery.app.task import Context
+
+
+def bare_request(task_id: str) -> Context:
+    """`Context(id=task_id)`, without its search through sixty names for headers that it cannot have."""
+    request = Context.__new__(Context)
+    request.id = task_id
+    return request
 
 
 class as_current_task:

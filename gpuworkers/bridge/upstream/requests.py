@@ -1,9 +1,11 @@
 """What a Celery worker does with a `Request`, for a worker that decides on endings itself."""
 
+from functools import cache
 from typing import Any
 
 from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
 from celery import signals
+from celery.app.task import Context
 from celery.concurrency.base import BasePool
 from celery.exceptions import TimeLimitExceeded
 
@@ -41,3 +43,15 @@ class DescribedPool(BasePool):
 
     def _get_info(self) -> dict[str, Any]:
         return {**super()._get_info(), **self.describe()}
+
+
+def with_own_headers(request: dict[str, Any]) -> dict[str, Any]:
+    """Give a request the `headers` that its `Context` would take five times as long to find."""
+    if request.get("headers") is None:
+        request["headers"] = {name: request[name] for name in request.keys() - _celerys_fields()} or None
+    return request
+
+
+@cache
+def _celerys_fields() -> frozenset[str]:
+    return frozenset({*vars(Context), "lang", "task", "argsrepr", "kwargsrepr", "compression"})

@@ -10,7 +10,7 @@ local holder, model, acks, wanted, sequence = ARGV[1], ARGV[2], cjson.decode(ARG
 local takes_whole_batch, shared_list, steals = ARGV[6] == '1', ARGV[7], ARGV[8] == '1'
 local variant, drops_left = ARGV[12], 256
 
-if #acks == 0 then go_on_when_full() end
+redis.call('DEL', key('bell', holder))  -- As a first write that adds nothing, it also lets the rest into a full Redis.
 local inflight = key('inflight', holder)
 local disowned, fetched, seen, next_due, is_full, quiet_siblings = {}, {}, {}, -1, false, false
 local has_revokes, has_withdrawn, met_groups = false, false, false
