@@ -89,6 +89,12 @@ def is_batch_of(length: int, value: Any) -> bool:
     return (isinstance(value, list | tuple) or bool(getattr(value, "ndim", 0))) and len(value) == length
 
 
+def _has_entries_in_order(values: Any) -> bool:
+    """A set has no order, and a table iterates over its columns."""
+    is_unordered = isinstance(values, str | bytes | Mapping | Set) or hasattr(values, "columns")
+    return hasattr(values, "__len__") and not is_unordered
+
+
 def _shown(default: object) -> tuple[type, str]:
     return type(default), repr(default) if type(default) in _PLAIN else ""
 
@@ -303,7 +309,7 @@ class TaskSpec:
 
     def shared(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The keyword arguments that calls must agree on to share a batch."""
-        return self._keyword_defaults | self.keywords(kwargs)
+        return self._keyword_defaults | (self.keywords(kwargs) if kwargs else {})
 
     def batch_key(self, keywords: Mapping[str, Any]) -> str:
         """Equal for calls whose shared keywords are. Give them as they travel, and not opened.
@@ -394,7 +400,10 @@ class TaskSpec:
         return min(batch, self.batch_sizes[-1]) if self.batch_sizes else batch
 
     def padded_length(self, items: int) -> int:
-        return next((size for size in self.batch_sizes if size >= items), items)
+        for size in self.batch_sizes:
+            if size >= items:
+                return size
+        return items
 
     def smaller_batch(self, items: int) -> int:
         """How many items to try at once after `items` have run out of memory."""
@@ -456,8 +465,11 @@ class TaskSpec:
         if self.batch is None:
             (row,) = rows
             return self.function(*((task, model) if self.bind else (model,)), *row, **shared)
-        # Each a copy of its own, since the function may change its inputs in place.
-        rows = [*rows, *(self.copy_of(rows[-1]) for _ in range(self.padded_length(len(rows)) - len(rows)))]
+        if self.batch_sizes:  # Each pad is a copy, since the function may change its inputs in place.
+            rows = [
+                *rows,
+                *(self.copy_of(rows[-1]) for _ in range(self.padded_length(len(rows)) - len(rows))),
+            ]
         columns = list(map(list, zip(*rows, strict=True)))
         if self._keyword_column is not None:
             shared = {**shared, self._keyword_column: columns.pop()}
@@ -466,9 +478,7 @@ class TaskSpec:
     def _for_each_item(self, values: Sequence[Any], items: int) -> Sequence[Any]:
         """What a batch returned or yielded, checked and without its padding."""
         length, verb = self.padded_length(items), "yield" if self.streams else "return"
-        # A set has no order, and a table iterates over its columns.
-        is_unordered = isinstance(values, str | bytes | Mapping | Set) or hasattr(values, "columns")
-        if is_unordered or not hasattr(values, "__len__"):
+        if type(values) is not list and not _has_entries_in_order(values):
             raise TypeError(
                 f"{self.name} must {verb} a list, one entry an item, not {type(values).__name__}."
             )

@@ -3,9 +3,10 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, NamedTuple, TypeVar
+
+from msgspec import Struct
 
 from ..calls.payload import Payload
 from ..errors import BrokerError, OverloadedError, PayloadError
@@ -25,8 +26,7 @@ LARGEST_ENCLOSED_BYTES = 8 * MiB
 """A larger payload goes ahead by itself. If Redis is slow to take it, a retry sends no second message."""
 
 
-@dataclass(slots=True, eq=False)
-class Message:
+class Message(Struct, eq=False):
     """One element of a queue, a frame or a Celery message, and where it goes."""
 
     element: bytes

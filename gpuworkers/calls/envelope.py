@@ -35,6 +35,7 @@ INLINE_ONLY_LIMIT_BYTES = 16 * MiB
 _BYTES_A_MEMBER = 8
 _PLAIN = frozenset({int, float, bool, type(None)})
 _SEQUENCES = (list, tuple)
+_CONTAINERS = (list, tuple, dict)
 _TEXT = frozenset({str})
 _KOMBU_KEYS = frozenset({"__type__", "__value__"})
 
@@ -154,7 +155,7 @@ class Packer:
             return self._binary("bytes", value)
         if kind is Packed:
             return dict(value)
-        if isinstance(value, list | tuple | dict):
+        if isinstance(value, _CONTAINERS):
             before = self._json
             self._json += _BYTES_A_MEMBER * len(value)
             packed = self._dict(value) if isinstance(value, dict) else _rebuild(value, self.pack)
@@ -308,7 +309,7 @@ def pack_inline(signatures: Any) -> Any:
 
 def brief(value: Any, limit: int = 1024, depth: int = 3) -> str:
     """A short repr for logs and events, which never formats an array or a large buffer."""
-    if type(value) in _PLAIN:
+    if type(value) in _PLAIN or (type(value) in _CONTAINERS and not value):
         return repr(value)
     if isinstance(value, str):
         return repr(value[:limit])[:limit]
@@ -316,7 +317,7 @@ def brief(value: Any, limit: int = 1024, depth: int = 3) -> str:
         return f"<{len(value)} bytes>"
     if getattr(value, "ndim", 0) and hasattr(value, "dtype"):
         return f"<{value.dtype} array {tuple(value.shape)}>"
-    if not isinstance(value, list | tuple | dict):
+    if not isinstance(value, _CONTAINERS):
         return repr(value)[:limit]
     opening, closing = "{}" if isinstance(value, dict) else "[]" if isinstance(value, list) else "()"
     shown: list[str] = []

@@ -4,11 +4,13 @@ import asyncio
 import functools
 import inspect
 from collections.abc import Callable
+from types import AsyncGeneratorType, CoroutineType
 from typing import Any
 
 from ..errors import ConfigError
 from .event_loop import model_loop
 
+_TO_BE_AWAITED = (CoroutineType, AsyncGeneratorType, asyncio.Future)
 _DEFERRED = "Use a plain def, and asyncio.run() for what it must await."
 
 
@@ -43,10 +45,10 @@ def synchronous(function: Any, what: str, *, may_yield: bool = True, remedy: str
     @functools.wraps(function, updated=())
     def checked(*args: Any, **kwargs: Any) -> Any:
         value = function(*args, **kwargs)
+        if not isinstance(value, _TO_BE_AWAITED):
+            return value
         if inspect.iscoroutine(value):
             value.close()  # Or Python would warn of it as well.
-        elif not (inspect.isasyncgen(value) or asyncio.isfuture(value)):
-            return value
         raise ConfigError(f"{what} returned {value!r:.80}, and nothing would await it. {remedy}")
 
     return checked

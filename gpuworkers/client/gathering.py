@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from ..broker.outbox import Message
 from ..calls.call import MOST_CALLS, Call
@@ -17,15 +18,14 @@ FULL_BYTES = 32 * MiB
 _blocks = itertools.count(1)
 
 
-@dataclass(slots=True, eq=False)
-class Pending:
+class Pending(Struct, eq=False):
     """A `Call` as its sender keeps it, until each of its rows has been answered or given up."""
 
     call: Call
     target: Target
     size: int
     unanswered: set[int]
-    messages: list[Message] = field(default_factory=list)
+    messages: list[Message] = []
     """Those that Redis may have for it."""
     is_accepted: bool = False
     was_lost: bool = False

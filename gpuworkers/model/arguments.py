@@ -35,13 +35,14 @@ class Arguments:
         on_stuck: Callable[[], None],
     ) -> None:
         self._runtime, self._tracer, self._too_large = runtime, tracer, too_large
+        self._tasks = runtime.app.tasks
         self._cpus, self._on_stuck = threads, on_stuck
         self._preparers: dict[int, Preparers] = {}
 
     def open(self, order: Order) -> Work:
         runtime, payloads = self._runtime, self._runtime.payloads
         spec = runtime.tasks[order.task]
-        work = Work(order, spec, runtime.app.tasks[order.task])
+        work = Work(order, spec, self._tasks[order.task])
         references = [call.payload for call in order.calls.values() if call.payload]
         known = through_outage(lambda: payloads.read_many(references)) if len(references) > 1 else {}
         for tag, call in order.calls.items():

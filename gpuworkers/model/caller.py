@@ -25,6 +25,8 @@ from .work import Item
 
 logger = logging.getLogger(__name__)
 
+_NO_LIMIT = nullcontext()
+
 
 class Step(NamedTuple):
     """What the items of one batch have in common."""
@@ -209,9 +211,9 @@ class Caller:
         step.restart_clock()
         started = time.monotonic()
         try:
-            shared = spec.shared(capture(items[0].keywords))
+            shared = spec.shared(items[0].keywords and capture(items[0].keywords))
             rows, collect = [item.row for item in items], partial(self._stream, spec, items)
-            with self._soft_limit(step.soft_limit) if step.soft_limit else nullcontext():
+            with self._soft_limit(step.soft_limit) if step.soft_limit else _NO_LIMIT:
                 # An error keeps this frame, so no name here may refer to a variant.
                 returned = self._cancellations.interruptibly(
                     {item.tag for item in items},

@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from ..declarations import TaskSpec
 from ..variants.contents import Contents
 from .parts import Run
-from .protocol import Order
+from .protocol import Order, Outcome
 
 
-@dataclass(slots=True, eq=False)
-class Item:
+class Item(Struct, eq=False):
     """One caller's arguments, and then their value or their error."""
 
     items: ClassVar[int] = 1
@@ -23,7 +21,7 @@ class Item:
     """That of its delivery."""
     args: Sequence[Any] | None = None
     """As they were passed, or None if they could not be opened."""
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    kwargs: Mapping[str, Any] = {}
     key: Hashable = ""
     """Items share a call of the function only where this is equal."""
     task_id: str | None = None
@@ -33,7 +31,7 @@ class Item:
     deadline: float = math.inf
     sent: tuple[Any, ...] = ()
     """A value for each positional parameter. The function is never given these."""
-    keywords: Mapping[str, Any] = field(default_factory=dict)
+    keywords: Mapping[str, Any] = {}
     variant: str = ""
     cost: float = 0.0
     row: tuple[Any, ...] = ()
@@ -55,19 +53,22 @@ class Item:
         self.evictions += after.evictions - before.evictions
 
 
-@dataclass(slots=True, eq=False)
-class Work:
+class Work(Struct, eq=False):
     order: Order
     spec: TaskSpec
     task: Any
     """The app's own object for the task, which a bound function is given."""
-    items: dict[str, list[Item]] = field(default_factory=dict)
+    items: dict[str, list[Item]] = {}
     """By delivery tag."""
-    requests: dict[str, dict[str, Any]] = field(default_factory=dict)
+    requests: dict[str, dict[str, Any]] = {}
     """By delivery tag, Celery's request for each call that is not live."""
     is_surrounded: bool = False
     """The function runs inside Celery's tracer or the task's class. Otherwise calls are traced afterwards."""
-    preparing: list[Callable[[], object]] = field(default_factory=list)
+    may_defer: bool = False
+    """It is a lone call in a backlog, so even if it is surrounded, its result may be written at `finish`."""
+    deferred: Callable[[], dict[str, Outcome]] | None = None
+    """Does that."""
+    preparing: list[Callable[[], object]] = []
     """Each returns once some of the rows are made."""
     reclaims: int = 0
     """How often it has run again after a neighbour gave way."""

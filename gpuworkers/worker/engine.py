@@ -325,7 +325,7 @@ class Engine:
 
     def _attach(self, replica: int, runner: ModelRunner) -> None:
         def handle(event: RunnerEvent) -> None:
-            if isinstance(event, Finished | Loaded):
+            if isinstance(event, (Finished, Loaded)):
                 self._keeper.note_use(replica, event.held)
             elif isinstance(event, RanOut):
                 self._reclaiming.submit(self._reclaim, replica, runner)

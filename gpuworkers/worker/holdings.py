@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from ..model.revision import Revision
 from ..scheduling.blame import Cause
 from .delivery import Delivery, Ending, Return, ReturnCause
@@ -12,8 +14,7 @@ from .transitions import DeliveryState
 from .variants import HeldVariants
 
 
-@dataclass(slots=True, eq=False)
-class Held:
+class Held(Struct, eq=False):
     delivery: Delivery
     state: DeliveryState
     fetched: float
@@ -24,18 +25,17 @@ class Held:
     batch_size: int = 0
 
 
-@dataclass(slots=True, eq=False)
-class Batch:
+class Batch(Struct, eq=False):
     number: int
     members: list[Held]
     """As it was staged. One that is revoked or handed on moves to another state without the rest."""
     head: Delivery
     items: int
     since: float
-    waits: list[tuple[int, float]] = field(default_factory=list)
+    waits: list[tuple[int, float]] = []
     time_limit_at: float = math.inf
     kill_at: float = math.inf
-    terminating: dict[str, int] = field(default_factory=dict)
+    terminating: dict[str, int] = {}
     """By tag, the signal for each terminated member that may still be in the function."""
     recalled_as: ReturnCause | None = None
     reached_ahead: bool = False

@@ -87,6 +87,8 @@ class Lifecycle:
                 self._consider_parking()
         elif self.failed_load and self._backs_off_parked and replica.state is BOOKED:
             self._consider_backing_off()
+        if replica.state is READY:  # It has a slot and a sound process, so none of the rest applies.
+            return
         if replica.state is DRAINING and replica.goal is Goal.EXIT and process and process.batches:
             give_up_at = min(process.outage_since + EXIT_SECONDS, self._work.storing_since() + STALL_SECONDS)
             if agenda.due(max(give_up_at, replica.since + EXIT_SECONDS)):

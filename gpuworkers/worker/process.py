@@ -183,7 +183,7 @@ class ModelProcess:
         if reports is None:
             self._loop.remove_reader(self._link)
         for report in reports or ():
-            if isinstance(report, Started | Ran):
+            if isinstance(report, (Started, Ran)):
                 self._is_running = isinstance(report, Started)
             elif isinstance(report, Dormant):
                 self._settle(report.error)

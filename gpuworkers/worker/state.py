@@ -50,6 +50,8 @@ CHORD_POLL_SECONDS = 0.05
 INTERRUPTING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 """A revoke that names one of these raises an exception in the function. Any other is sent as it is."""
 
+_PRIORITY, _ITEMS = attrgetter("priority"), attrgetter("items")
+
 
 class WorkerState:
     """Owns the state of every delivery that the worker holds, and the two parts that look after its model.
@@ -384,7 +386,7 @@ class WorkerState:
         """The largest batch of the tasks last fetched. More slow unbatched calls would be handed back."""
         sizes = process.batch_sizes if (process := self._model.process) else {}
         names = self._names_fetched & sizes.keys()
-        return max(sizes[name] for name in names) if names else self._largest_batch()
+        return max(map(sizes.__getitem__, names)) if names else self._largest_batch()
 
     def _fetch_size(self) -> int:
         size = 1 if self._solo else batching.fetch_size(self._expected_batch(), self._figures.recent_latency)
@@ -427,16 +429,13 @@ class WorkerState:
     def _stage(self, process: Process) -> None:
         if not self._in[FETCHED] or not self._may_stage(process):
             return
-        if stale := [
-            delivery
-            for delivery in self.deliveries(FETCHED)
-            if min(delivery.expires, delivery.deadline) <= self._now
-        ]:
-            self._end([Ending(t, Reason.EXPIRED if t.expires <= self._now else Reason.LATE) for t in stale])
-        deliveries, places = (
-            sorted(self.deliveries(FETCHED), key=attrgetter("priority")),
-            process.free_places(),
-        )
+        deliveries, places, now = self.deliveries(FETCHED), process.free_places(), self._now
+        if stale := [each for each in deliveries if each.expires <= now or each.deadline <= now]:
+            self._end(
+                [Ending(each, Reason.EXPIRED if each.expires <= now else Reason.LATE) for each in stale]
+            )
+            deliveries = self.deliveries(FETCHED)
+        deliveries.sort(key=_PRIORITY)
         if process.concurrent:
             deliveries = [delivery for delivery in deliveries if places[delivery.name] > 0]
         if not deliveries or (deliveries[0].suspect_limit is not None and process.batches):
@@ -444,18 +443,16 @@ class WorkerState:
         head = deliveries[0]
         limit = int(min(places[head.name], head.suspect_limit or math.inf, process.allowance))
         chosen = batching.next_batch(deliveries, limit, head.budget)
-        is_short = (
-            batching.has_room(chosen, limit, head.budget) and self._items_fetched() < self._fetch_size()
-        )
-        if is_short and not (head.is_whole_batch or head.is_async) and head.suspect_limit is None:
-            # A short batch is left open for as long as the model is busy anyway.
-            patience = max(head.max_wait, batching.TOP_UP_SECONDS if self._more_queued else 0.0)
-            if process.running or not self._agenda.due(self._held[head.tag].fetched + patience):
-                return
+        # A short batch is left open for as long as the model is busy anyway.
+        patience = max(head.max_wait, batching.TOP_UP_SECONDS if self._more_queued else 0.0)
+        open_until = math.inf if process.running else self._held[head.tag].fetched + patience
+        if now < open_until and self._is_short(chosen, limit):
+            self._agenda.due(open_until)
+            return
         members = [self._held[delivery.tag] for delivery in chosen]
         for held in members:
             self._move(held, STAGED)
-        items = sum(delivery.items for delivery in chosen)
+        items = sum(map(_ITEMS, chosen))
         batch = process.staged = Batch(self._next_batch_number, members, head, items, self._now)
         self._next_batch_number += len(members) if head.is_async else 1
         process.allowance -= batch.calls
@@ -463,6 +460,13 @@ class WorkerState:
         if batch.exclusive:  # If it takes the whole worker down, it must not take these along.
             self._return(self._in[FETCHED].values(), ReturnCause.BYSTANDER)
         self._return_what_cannot_start(process)
+
+    def _is_short(self, chosen: list[Delivery], limit: int) -> bool:
+        """Whether a later fetch could add to this batch."""
+        head = chosen[0]
+        if head.is_whole_batch or head.is_async or head.suspect_limit is not None:
+            return False
+        return batching.has_room(chosen, limit, head.budget) and self._items_fetched() < self._fetch_size()
 
     def _return_what_cannot_start(self, process: Process) -> None:
         waiting, staged = self._in[FETCHED].values(), process.staged

@@ -258,7 +258,7 @@ def _pack(
     packer: Packer, args: Any, kwargs: Any, options: dict[str, Any], *, always_describe: bool
 ) -> tuple[Any, Any]:
     """Return a call's arguments packed. The later steps among `options` are packed in place."""
-    if isinstance(args or (), list | tuple) and isinstance(kwargs or {}, dict):
+    if isinstance(args or (), (list, tuple)) and isinstance(kwargs or {}, dict):
         given = (args or (), kwargs or {})
         args, kwargs = packer.pack_call(*given)
         if always_describe or args is not given[0] or kwargs is not given[1]:

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, TypeVar, cast, overload
 
 from celery import Task
 
@@ -30,14 +30,13 @@ class GpuTask(Task, Generic[P, R]):
         """Celery's, with one more option: `deadline`, in seconds from now."""
         app, in_celery = self.app, super().apply_async
         sender = runtime_of(app).sender
-        result: GpuResult[R]
         if setting(app, "task_always_eager"):
             result = apply_inline(self, args or (), kwargs or {}, options)
         elif not more and sender.shortcut.is_open(self, in_celery, args, kwargs, options):
             result = sender.send_by_shortcut(self, args or (), kwargs or {}, options)
         else:
             result = in_celery(args, kwargs, *more, **options)
-        return result
+        return cast("GpuResult[R]", result)
 
     def infer(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Make one live call and wait for its value. It is quick, since it has no id, state or events."""

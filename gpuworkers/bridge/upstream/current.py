@@ -26,5 +26,6 @@ class as_current_task:
         self._task.request_stack.push(self._request)
 
     def __exit__(self, *_: object) -> None:
-        self._task.request_stack.pop()
-        _task_stack.pop()
+        # Their own `pop` discards an empty stack, and the next `push` would pay for two exceptions.
+        self._task.request_stack.stack.pop()
+        _task_stack.stack.pop()

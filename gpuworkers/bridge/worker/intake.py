@@ -121,7 +121,7 @@ class CeleryIntake(Intake):
         if not message.content_type:  # kombu would take the body as it is, whatever the app accepts.
             raise ValueError("it has no content type")
         args, kwargs, embedded = message.payload
-        if not isinstance(args, list | tuple) or not isinstance(kwargs, dict):
+        if not isinstance(args, (list, tuple)) or not isinstance(kwargs, dict):
             raise ValueError("its arguments are not a list and a dict")
         call = Call(task=headers.task, arity=len(args), names=tuple(kwargs), cost=headers.cost)
         if elsewhere := self._elsewhere(tag, element, call):
@@ -169,7 +169,7 @@ class CeleryIntake(Intake):
         task_id = message.headers.get("id")
         if type(task_id) is int:  # Result backends take text or a UUID.
             message.headers = message.headers | {"id": str(task_id)}
-        elif not task_id or not isinstance(task_id, str | UUID):
+        elif not task_id or not isinstance(task_id, (str, UUID)):
             raise ValueError(f"its id is {task_id!r:.80}. Give task_id= as text")
         options = {"app": self._app, "hostname": self._worker.hostname, "eventer": self._events, "task": task}
         return request_class(message, on_reject=Rejection(), **options)

@@ -30,7 +30,7 @@ local function take_one(list, lane, home)
     if drops_left == 0 then wanted = 0 end
     return true
   end
-  local items, _, _, is_whole_batch, priority = share_of(message)
+  local items, _, is_bulk, is_whole_batch, priority = share_of(message)
   if is_whole_batch then
     wanted = 0
     if not takes_whole_batch or #fetched > 0 then
@@ -38,7 +38,7 @@ local function take_one(list, lane, home)
       return false
     end
   end
-  removed(list, lane, message)
+  if lane ~= '' or items > 1 or is_bulk then removed(list, lane, message) end
   fetched[#fetched + 1] = string.format('%d:%s', sequence + #fetched / 2, (list_for(home, priority)))
   fetched[#fetched + 1] = message
   wanted = wanted - items
