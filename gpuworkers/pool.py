@@ -22,6 +22,7 @@ from .bridge.worker.entry import offer_gpu_workers
 from .bridge.worker.hiding import hide_cards_if_starting_a_gpu_worker
 from .calls.user_functions import is_async, name_of, synchronous
 from .declarations import Model, TaskSpec
+from .declarations.checks import check_task
 from .errors import ConfigError, suggest
 from .model.batched import Batched
 from .runtime import Runtime
@@ -304,7 +305,7 @@ class GpuPool:
                 variants=runtime.variants.get(model_name),
                 **checked,
             )
-            spec.check()
+            check_task(spec)
             for_celery = _celery_options(self.app, name, options)
             warn_of_options(name, options)
             if options.get("pydantic"):
@@ -335,7 +336,7 @@ class GpuPool:
                 cost=synchronous(cost, f"cost= of {name}", may_yield=False),
                 **check_table(given, _TASK_KEYS, name),
             )
-            spec.check()
+            check_task(spec)
             return Batched(spec)
 
         return declare

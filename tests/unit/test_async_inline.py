@@ -10,7 +10,7 @@ import pytest
 from celery import Celery
 
 from gpuworkers import ConfigError, GpuPool, PayloadError
-from gpuworkers.declarations import MOST_CONCURRENCY
+from gpuworkers.declarations.checks import MOST_CONCURRENCY
 from gpuworkers.testing import inline
 from tests.support.ways import together
 

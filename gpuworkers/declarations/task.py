@@ -1,4 +1,4 @@
-"""Models and tasks as the decorators declare them."""
+"""A task as `@gpu.task` declares it: how a call becomes a row, and how rows reach the function."""
 
 import asyncio
 import hashlib
@@ -6,75 +6,22 @@ import inspect
 import math
 import pickle
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence, Set
-from contextlib import AbstractContextManager, aclosing, closing
-from dataclasses import dataclass, field
+from contextlib import aclosing, closing
+from dataclasses import dataclass
 from functools import cached_property
 from inspect import Parameter
 from itertools import islice
 from numbers import Real
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any
 
-from .calls.capture import capture, duplicate, is_immutable
-from .calls.event_loop import model_loop
-from .calls.user_functions import behind_decorators, check_hook, is_async, is_async_generator, loaded_by_hook
-from .errors import ConfigError, PayloadError, suggest
-from .slot import Slot
-from .variants.block import Block
-from .variants.cache import VariantCache
-from .variants.declaration import Names, Size, Variants
-
-M = TypeVar("M")
-Loader = TypeVar("Loader", bound=Callable[..., Any])
-
-MOST_CONCURRENCY = 1024
+from ..calls.capture import capture, duplicate, is_immutable
+from ..calls.event_loop import model_loop
+from ..calls.user_functions import is_async_generator
+from ..errors import ConfigError, PayloadError
+from ..variants.declaration import Variants
 
 _PLAIN = (str, int, float, bool, type(None))
-_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-
-
-class _Pool(Protocol):
-    variants: dict[str, Variants]
-
-    def variant_cache(self, model: str) -> VariantCache: ...
-
-
-@dataclass(frozen=True)
-class Model(Generic[M]):
-    """What `@gpu.model` returns. Calling it runs the startup hook, and awaits an async one."""
-
-    name: str
-    _hook: Callable[[Slot], Any] = field(repr=False)
-    _declared: Mapping[str, Any] = field(repr=False, compare=False)
-    _pool: _Pool = field(repr=False, compare=False)
-
-    def __post_init__(self) -> None:
-        check_hook(self._hook, self.name)
-
-    def __call__(self, slot: Slot) -> M:
-        model: M = loaded_by_hook(self._hook(slot), self.name)
-        return model
-
-    def variants(
-        self, *, memory: Size, each: Size | Callable[[str], Size], names: Names = None
-    ) -> Callable[[Loader], Loader]:
-        """Declare a function of `(shared, name)` that returns or yields the weights of that name.
-
-        `shared` is what the hook returned, and what follows a yield runs at eviction. Together they may fill
-        `memory` of the slot, and one takes `each`. `names` is a list or a predicate, in place of plain words.
-        """
-
-        def declare(load: Loader) -> Loader:
-            if self.name in self._pool.variants:
-                raise ConfigError(f"Model {self.name!r} has variants already. Load all in one function.")
-            self._pool.variants[self.name] = Variants.of(self.name, load, memory, each, names)
-            return load
-
-        return declare
-
-    def use(self, name: str | int) -> AbstractContextManager[Any]:
-        """In one of this model's tasks, a variant for the length of a `with` block."""
-        cache = self._pool.variant_cache(self.name)
-        return Block(cache, cache.variants.checked_name(name))
+POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
 Steps = Iterator[dict[int, Any]]
@@ -152,88 +99,9 @@ class TaskSpec:
     openai: str | None = None
     """Which of OpenAI's routes serves it."""
 
-    def check(self) -> None:
-        """Refuse, where it is declared, a function that no call could satisfy."""
-        leading = list(inspect.signature(self.function).parameters.values())[: 1 + self.bind]
-        if len(leading) <= self.bind or any(parameter.kind not in _POSITIONAL for parameter in leading):
-            expected = "(self, model, ...)" if self.bind else "(model, ...)"
-            raise ConfigError(f"{self.name} must take the loaded model first: {expected}.")
-        for option, value in (("prepare", self.prepare), ("example", self.example), ("cost", self.cost)):
-            if value is not None and not callable(value):
-                raise ConfigError(f"{self.name}: {option}= takes a function, not {value!r}.")
-        if self.prepare_threads is not None and self.prepare is None:
-            raise ConfigError(f"{self.name}: prepare_threads= needs prepare=.")
-        if self.max_cost is not None and self.cost is None:
-            raise ConfigError(f"{self.name}: max_cost= needs cost=, a function such as len.")
-        if self.cost is not None and not self.positional:
-            raise ConfigError(f"{self.name}: cost= is given the first argument, and this task has none.")
-        named = [*self.positional, *self._keyword_only]
-        for option, chosen in (("fair_by", self.fair_by), ("variant_by", self.variant_by)):
-            if chosen is not None and chosen not in named:
-                hint = suggest(str(chosen), named)
-                raise ConfigError(f"{self.name}: {option}={chosen!r} is not one of its parameters. {hint}")
-        if self.variant_by is not None:
-            self._check_variant_by(self.variant_by)
-        if self.concurrency is not None:
-            self._check_async(self.concurrency)
-        if self.batch is None:
-            if self.max_wait:
-                raise ConfigError(f"{self.name}: max_wait= waits for a fuller batch, so it needs batch=.")
-            return
-        if self.batch > self.within_sizes(self.batch):
-            raise ConfigError(
-                f"{self.name}: batch={self.batch} is longer than all of batch_sizes={self.batch_sizes}. "
-                "Add it to them, or leave batch= out."
-            )
-        if self.bind:
-            raise ConfigError(
-                f"{self.name}: bind=True cannot go with batch=, since a batch has no single request. "
-                "To retry an item, return its exception and set autoretry_for=."
-            )
-        kinds = {parameter.kind for parameter in self.signature.parameters.values()}
-        if not self.positional or Parameter.VAR_POSITIONAL in kinds:
-            raise ConfigError(f"{self.name}: a batch function names each list it takes: (model, items, ...).")
-
-    def _check_async(self, concurrency: int) -> None:
-        if not is_async(behind_decorators(self.function)):
-            raise ConfigError(
-                f"{self.name}: concurrency= is for an `async def`, whose calls take turns at each await. For "
-                "a plain function, use batch=, or give its model more `replicas`."
-            )
-        if self.batch is not None:
-            raise ConfigError(
-                f"{self.name} is async, so it takes one call and cannot have batch=. Give it concurrency=, "
-                "and await a function that is declared with @gpu.batched."
-            )
-        if concurrency > MOST_CONCURRENCY:
-            raise ConfigError(
-                f"{self.name}: concurrency= may be {MOST_CONCURRENCY} at most, for each worker. For more, "
-                "give its model more `replicas`."
-            )
-
     @cached_property
     def is_async(self) -> bool:
         return self.concurrency is not None
-
-    def _check_variant_by(self, parameter: str) -> None:
-        if self.variants is None:
-            raise ConfigError(f"{self.name}: variant_by= needs @{self.model}.variants, declared before it.")
-        if self.is_async and self.prepare is not None and "model" in self._prepare_keywords:
-            raise ConfigError(
-                f"{self.name} is async, so its prepare= runs before there is room for its variant, and "
-                "cannot take `model`. Do that step in the function."
-            )
-        if self.prepare_threads is not None and self.prepare and "model" in self._prepare_keywords:
-            raise ConfigError(
-                f"{self.name}: its prepare= takes the variant as `model`, and so runs once that is loaded, "
-                "on the model's thread. Remove prepare_threads=."
-            )
-        if (
-            self.example
-            and parameter in self._keyword_only
-            and self._keyword_only[parameter].default is Parameter.empty
-        ):
-            raise ConfigError(f"{self.name}: example= needs a variant to run on. Give {parameter} a default.")
 
     @cached_property
     def is_measured(self) -> bool:
@@ -248,7 +116,7 @@ class TaskSpec:
 
     @cached_property
     def positional(self) -> tuple[str, ...]:
-        return tuple(name for name, each in self.signature.parameters.items() if each.kind in _POSITIONAL)
+        return tuple(name for name, each in self.signature.parameters.items() if each.kind in POSITIONAL)
 
     @cached_property
     def streams(self) -> bool:
@@ -258,7 +126,7 @@ class TaskSpec:
         return inspect.isgeneratorfunction(inspect.unwrap(self.function))
 
     @cached_property
-    def _keyword_only(self) -> dict[str, Parameter]:
+    def keyword_only(self) -> dict[str, Parameter]:
         return {name: p for name, p in self.signature.parameters.items() if p.kind is Parameter.KEYWORD_ONLY}
 
     @cached_property
@@ -267,13 +135,11 @@ class TaskSpec:
 
         Its value is the last of each row.
         """
-        return self.fair_by if self.batch is not None and self.fair_by in self._keyword_only else None
+        return self.fair_by if self.batch is not None and self.fair_by in self.keyword_only else None
 
     @cached_property
     def _keyword_defaults(self) -> dict[str, Any]:
-        given = {
-            name: p.default for name, p in self._keyword_only.items() if p.default is not Parameter.empty
-        }
+        given = {name: p.default for name, p in self.keyword_only.items() if p.default is not Parameter.empty}
         return self.keywords(given)
 
     @cached_property
@@ -283,15 +149,16 @@ class TaskSpec:
             parameters = inspect.signature(self.cost).parameters.values()
         except ValueError:  # Some built-ins have no signature.
             return 1
-        return max(1, sum(p.kind in _POSITIONAL and p.default is Parameter.empty for p in parameters))
+        return max(1, sum(p.kind in POSITIONAL and p.default is Parameter.empty for p in parameters))
 
     @cached_property
     def _default_ids(self) -> frozenset[int]:
         return frozenset(id(each.default) for each in self.signature.parameters.values())
 
     @cached_property
-    def _prepare_keywords(self) -> frozenset[str]:
-        assert self.prepare is not None
+    def prepare_keywords(self) -> frozenset[str]:
+        if self.prepare is None:
+            return frozenset()
         try:
             parameters = inspect.signature(self.prepare).parameters
         except ValueError:  # Some built-ins have no signature.
@@ -301,7 +168,7 @@ class TaskSpec:
     @cached_property
     def prepares_on_models_thread(self) -> bool:
         """Few models are safe on two threads, and a tokenizer that is not gives wrong answers in silence."""
-        return self.prepare is not None and self.prepare_threads is None and "model" in self._prepare_keywords
+        return self.prepare_threads is None and "model" in self.prepare_keywords
 
     def keywords(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Those of a call's keyword arguments that are not part of its row."""
@@ -386,9 +253,7 @@ class TaskSpec:
         last: tuple[Any, ...] = ()
         if self._keyword_column is not None:
             offered[self._keyword_column], row, last = row[-1], row[:-1], (row[-1],)
-        value = self.prepare(
-            *row, **{name: offered[name] for name in self._prepare_keywords & offered.keys()}
-        )
+        value = self.prepare(*row, **{name: offered[name] for name in self.prepare_keywords & offered.keys()})
         if len(row) == 1:
             return (value, *last)
         if not isinstance(value, tuple | list) or len(value) != len(row):
