@@ -2,7 +2,7 @@
 
 import math
 from logging import ERROR, INFO, WARNING
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from ..errors import GpuWorkersError, NoRoomError, OutOfMemoryError
 from ..model.revision import Revision
@@ -13,9 +13,11 @@ from ..scheduling.figures import Figures
 from ..scheduling.scaling import idle_limit, patience
 from . import commands, events
 from .agenda import Agenda
+from .exits import judge
 from .holdings import Process
 from .options import Options
 from .replica import EXIT_SECONDS, FIRST_REPLICA, Goal, Replica, died_loading
+from .table import Table
 from .transitions import ReplicaState
 
 PARKED, BOOKED, LOADING, READY, DRAINING, OFFLOADING, STOPPING, VACATING, STOPPED = ReplicaState
@@ -33,23 +35,11 @@ class FailedLoad(NamedTuple):
     """Until then, the next try displaces no other model."""
 
 
-class Work(Protocol):
-    """What it needs of the deliveries' part of the state machine."""
-
-    def is_idle(self) -> bool: ...
-
-    def storing_since(self) -> float: ...
-
-    def resume(self) -> None: ...
-
-    def judge(self, process: Process, exited: events.ProcessExited) -> Cause: ...
-
-
 class Lifecycle:
     """The `Owner` of the replica that serves. What it knows of the worker outlasts a change of replica."""
 
     def __init__(
-        self, options: Options, revision: Revision, agenda: Agenda, work: Work, figures: Figures
+        self, options: Options, revision: Revision, agenda: Agenda, table: Table, figures: Figures
     ) -> None:
         self.replica = Replica(FIRST_REPLICA, revision, self, agenda, solo=options.solo)
         self.replica.start_at = math.inf  # Until `Begin`.
@@ -62,20 +52,12 @@ class Lifecycle:
         self._name, self._solo, self._parkable = options.model.name, options.solo, options.parkable
         self._backs_off_parked = options.standby or options.parkable
         """Between failed loads, another model may then use its room, and another host its place."""
-        self._agenda, self._work, self._figures = agenda, work, figures
+        self._agenda, self._table, self._figures = agenda, table, figures
         self._slot_wanted = False
         self._ask_at = -math.inf
         """When to ask to wake or to park: infinite while a request is out."""
         self._failures_in_a_row = self._killed_loads = 0
         self._failing_since = self._forget_at = math.inf
-
-    @property
-    def state(self) -> ReplicaState:
-        return self.replica.state
-
-    @property
-    def process(self) -> Process | None:
-        return self.replica.process
 
     def advance(self) -> None:
         """Each step may lead straight on to a later one."""
@@ -90,7 +72,9 @@ class Lifecycle:
         if replica.state is READY:  # It has a slot and a sound process, so none of the rest applies.
             return
         if replica.state is DRAINING and replica.goal is Goal.EXIT and process and process.batches:
-            give_up_at = min(process.outage_since + EXIT_SECONDS, self._work.storing_since() + STALL_SECONDS)
+            give_up_at = min(
+                process.outage_since + EXIT_SECONDS, self._table.storing_since(process) + STALL_SECONDS
+            )
             if agenda.due(max(give_up_at, replica.since + EXIT_SECONDS)):
                 agenda.log(WARNING, "Results cannot be stored, so their tasks are handed back to run again.")
                 replica.kill()
@@ -99,7 +83,8 @@ class Lifecycle:
         may_wake = not (replica.has_slot or replica.goal is Goal.EXIT or self.failed_load or self._solo)
         replica.keep(replica.revision if may_wake else None)
         if stuck := replica.stuck_process():
-            self._work.judge(stuck, events.ProcessExited("was killed, and did not exit"))
+            exited = events.ProcessExited("was killed, and did not exit")
+            judge(self._table, stuck, exited, stops_at_once=self.stops_at_once)
             if replica.goal is Goal.EXIT:
                 replica.enter(STOPPED)
         elif replica.state is PARKED and agenda.due(max(self._ask_at, replica.start_at)):
@@ -119,8 +104,11 @@ class Lifecycle:
 
     @property
     def may_switch(self) -> bool:
-        has_finished = self.state is DRAINING and self.process is not None and not self.process.batches
-        return self.replica.goal is Goal.SERVE and (has_finished or self.state is BOOKED)
+        replica = self.replica
+        has_finished = (
+            replica.state is DRAINING and replica.process is not None and not replica.process.batches
+        )
+        return replica.goal is Goal.SERVE and (has_finished or replica.state is BOOKED)
 
     def switch_to(self, new: Replica) -> Replica:
         """Serve with a replica that has loaded. Returns the old one, which goes to the new one's owner."""
@@ -139,7 +127,9 @@ class Lifecycle:
     def _consider_parking(self) -> None:
         due, replica = self._agenda.due, self.replica
         parks_at = self.idle_since + idle_limit(replica.settings.idle_timeout, replica.load_seconds)
-        if (self._slot_wanted or (self._work.is_idle() and due(parks_at))) and due(self._ask_at):
+        if (self._slot_wanted or (self._table.is_idle(replica.process) and due(parks_at))) and due(
+            self._ask_at
+        ):
             self._ask_at = math.inf
             self._agenda.ask(commands.StepDown())
 
@@ -153,7 +143,7 @@ class Lifecycle:
         self.failed_load, self._killed_loads = None, 0
         self.idle_since, self._slot_wanted = self._agenda.now, False
         self._figures.loads += not self.replica.has_slept
-        self._work.resume()
+        self._table.more_queued = True
 
     def load_failed(self, error: GpuWorkersError) -> None:
         if not self.retries_loads:
@@ -176,12 +166,12 @@ class Lifecycle:
         message = "This worker's place was given away while it was paused or cut off"
         if self._solo:
             self.shut_down(NoRoomError(f"{message}. Start it again when there is room."))
-        elif not (self.process and self.process.killed):
+        elif not (self.replica.process and self.replica.process.killed):
             self._agenda.log(WARNING, f"{message}. It ends its model process.")
 
     def exited(self, process: Process, exited: events.ProcessExited) -> None:
         replica, now = self.replica, self._agenda.now
-        cause = self._work.judge(process, exited)
+        cause = judge(self._table, process, exited, stops_at_once=self.stops_at_once)
         if replica.state is STOPPED:
             return
         if process.is_fit:
@@ -212,7 +202,7 @@ class Lifecycle:
     def _on_begin(self, event: events.Begin) -> None:
         if not self.begun:
             self.begun, self.replica.start_at = True, -math.inf
-            if not event.has_slot and self.state is BOOKED:
+            if not event.has_slot and self.replica.state is BOOKED:
                 self.retries_loads = not self._solo
                 self.replica.enter(PARKED)
 
@@ -222,12 +212,14 @@ class Lifecycle:
             self._forget_at = self.replica.start_at + STALE_SECONDS
         if not event.granted and self._agenda.now >= self._forget_at:
             self.failed_load, self._failing_since = None, math.inf
-        if event.granted and self.state is PARKED:
+        if event.granted and self.replica.state is PARKED:
             self.replica.goal = Goal.SERVE
             self.replica.enter(BOOKED)
 
     def _on_slot_wanted(self, event: events.SlotWanted) -> None:
-        self._slot_wanted = self.state is READY and self._agenda.now - self.replica.since >= MIN_STAY_SECONDS
+        self._slot_wanted = (
+            self.replica.state is READY and self._agenda.now - self.replica.since >= MIN_STAY_SECONDS
+        )
 
     def _on_step_down_answered(self, event: events.StepDownAnswered) -> None:
         why, self._slot_wanted = "another model needs the room" if self._slot_wanted else "it is idle", False

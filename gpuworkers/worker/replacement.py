@@ -185,7 +185,7 @@ class Replacement:
         self._agenda.ask(commands.ResizeSlot(replace(larger, enforce=any(each.enforce for each in both))))
 
     def _watch_the_restart(self, attempt: _Attempt, new: Revision) -> None:
-        model, process, failed = self._model, self._model.process, self._model.failed_load
+        model, process, failed = self._model, self._model.replica.process, self._model.failed_load
         has_loaded = process is not None and process.revision is new and process.is_fit
         if failed is not None and failed.revision is new:
             if process is not None:  # The slot stays as it is until that process has given its memory back.

@@ -13,7 +13,8 @@ import pytest
 from tests.mutation.mutants import mutants_of
 from tests.mutation.trials import Trials
 
-MODULES = ("state", "replica", "lifecycle", "replacement")
+MODULES = ("state", "table", "sizes", "exchanges", "staging", "running", "settling", "throttle", "cancelling")
+MODULES += ("exits", "faults", "replica", "lifecycle", "replacement")
 EXPLANATIONS = Path(__file__).with_name("survivors.txt")
 PYTEST = "tests/simulation -qq -s --tb=no --assert=plain --noconftest --disable-plugin-autoload"
 PYTEST += " -p no:cacheprovider -p no:logging -W ignore::pytest.PytestConfigWarning"

@@ -17,7 +17,7 @@ _LEFT_OUT = ("assignment", "argument.removal", "string.lower", "string.upper")
 @dataclass(frozen=True)
 class Mutant:
     name: str
-    """Such as `state._stage: wanted {<= -> <} 0`. It has no line number, so it outlasts edits elsewhere."""
+    """Such as `table.move: if state {is -> is not}`. With no line number, it outlasts edits elsewhere."""
     module: ModuleType
     owner: str | None
     code: CodeType

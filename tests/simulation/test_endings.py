@@ -10,7 +10,7 @@ from gpuworkers.worker import commands, events
 from gpuworkers.worker.delivery import Reason, ReturnCause
 from gpuworkers.worker.lifecycle import STALL_SECONDS
 from gpuworkers.worker.replica import EXIT_SECONDS
-from gpuworkers.worker.state import CHORD_POLL_SECONDS
+from gpuworkers.worker.settling import CHORD_POLL_SECONDS
 from gpuworkers.worker.transitions import DeliveryState
 from tests.simulation.messages import TIME_LIMIT, message_of
 from tests.simulation.world import World

@@ -15,7 +15,8 @@ from gpuworkers.scheduling.batching import (
 )
 from gpuworkers.scheduling.deadlines import last_start
 from gpuworkers.worker import commands, events
-from gpuworkers.worker.state import ACK_DELAY_SECONDS, RETRY_SECONDS
+from gpuworkers.worker.exchanges import RETRY_SECONDS
+from gpuworkers.worker.table import ACK_DELAY_SECONDS
 from gpuworkers.worker.transitions import DeliveryState, capacity
 from tests.simulation.world import RATE, World
 

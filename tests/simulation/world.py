@@ -44,7 +44,6 @@ class World:
         memory=1,
         begins=True,
         variant_room=0,
-        state_class=WorkerState,
         **settings,
     ):
         self.now = self.last_started = self.seconds_a_batch = 0.0
@@ -57,7 +56,7 @@ class World:
         """Every event, with its time and the commands that it led to."""
         self.progress = []
         """Of reloads, as it was published."""
-        self._memory, self._state_class = memory, state_class
+        self._memory = memory
         self._settings = {"replicas": Replicas(1, 1, 1), "load_timeout": 100, **settings}
         self._versions, self._orders = itertools.count(1), itertools.count(1)
         self._start_worker(begins)
@@ -251,7 +250,7 @@ class World:
         self.ship(self._memory)
         briefing = {"standby": not self.solo, "neighbours": 1} if self.under_up else {}
         options = Options(model=self.on_disk.model, solo=self.solo, **briefing)
-        self.state = self._state_class(options, self.on_disk, self.now)
+        self.state = WorkerState(options, self.on_disk, self.now)
         self.replica = FIRST_REPLICA
         """The number of the one that serves."""
         self.process = self.spare = None

@@ -5,7 +5,8 @@ import math
 from gpuworkers.model import protocol
 from gpuworkers.scheduling.batching import HOLD_SECONDS, POLL_SECONDS, TOP_UP_SECONDS
 from gpuworkers.worker import commands, events
-from gpuworkers.worker.state import ACK_DELAY_SECONDS, RETRY_SECONDS
+from gpuworkers.worker.exchanges import RETRY_SECONDS
+from gpuworkers.worker.table import ACK_DELAY_SECONDS
 from gpuworkers.worker.transitions import DeliveryState, ReplicaState
 from tests.simulation.invariants.base import Invariants
 from tests.simulation.invariants.calls import turn
