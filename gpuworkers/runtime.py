@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .calls.parent import models_under_way
 from .declarations import Model, TaskSpec
 from .errors import ConfigError, GpuWorkersError, suggest
 from .processes.per_process import PerProcess
@@ -143,7 +144,10 @@ class Runtime:
                 f"Model {model!r} is not loaded in this process. Use its variants in one of its own tasks."
             )
         if model not in self.variant_caches:
-            cache = VariantCache(self.variants[model], self.loaded[model], Surroundings())
+            around = Surroundings()
+            if self.app.conf.task_always_eager:
+                around = Surroundings(is_outside_tasks=lambda: model not in models_under_way.get())
+            cache = VariantCache(self.variants[model], self.loaded[model], around)
             self.variant_caches.setdefault(model, cache)  # Under `inline()`, another thread may be first.
         return self.variant_caches[model]
 

@@ -1,4 +1,4 @@
-"""The call of an async task that some code runs for, as the calls that it makes in turn see it."""
+"""The call that some code runs for, as the calls that it makes in turn see it."""
 
 import asyncio
 import math
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Parent:
-    """One attempt at such a call."""
+    """One attempt at a call of an async task."""
 
     loop: asyncio.AbstractEventLoop
     deadline: float = math.inf
@@ -24,6 +24,8 @@ class Parent:
 current_parent: ContextVar[Parent | None] = ContextVar("current_parent", default=None)
 running_parents: set[Parent] = set()
 """Only the model's thread changes it."""
+models_under_way: ContextVar[tuple[str, ...]] = ContextVar("models_under_way", default=())
+"""Where calls run in their caller's process: the model of this code's call, and of those that wait for it."""
 
 
 def parent() -> Parent | None:

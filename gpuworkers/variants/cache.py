@@ -45,6 +45,8 @@ class Surroundings(NamedTuple):
     interruptions: tuple[type[Exception], ...] = ()
     """Errors that are the call's, and say nothing of the variant that it was loading."""
     on_change: Callable[[Contents], None] = lambda contents: None
+    is_outside_tasks: Callable[[], bool] = lambda: False
+    """Whether the code that asks is the model's caller, as a test's is under `inline()`."""
 
 
 @dataclass(slots=True, eq=False)
@@ -53,6 +55,8 @@ class _Entry:
     size: int
     cleanup: Generator[Any, Any, Any] | None
     users: int = 0
+    outsiders: int = 0
+    """Its users outside any task. They may be waiting for a call, so no call waits for them."""
     used: float = 0.0
 
 
@@ -81,13 +85,15 @@ class VariantCache:
 
         With `waits`, the model's loop runs until other calls leave room. That is not for within a call.
         """
-        while (entry := self._take(name, waits=waits)) is None:
+        is_outsider = not waits and self.around.is_outside_tasks()
+        while (entry := self._take(name, waits=waits, is_outsider=is_outsider)) is None:
             model_loop.run_to_end(self.room_for(name))  # Another may take the room before the loop stops.
         try:
             yield entry.value
         finally:
             with self._lock:
                 entry.users, entry.used = entry.users - 1, time.monotonic()
+                entry.outsiders -= is_outsider
                 if name in self._entries:
                     self._entries.move_to_end(name)
 
@@ -121,7 +127,7 @@ class VariantCache:
     def _filled(self) -> int:
         return sum(entry.size for entry in self._entries.values())
 
-    def _take(self, name: str, *, waits: bool) -> _Entry | None:
+    def _take(self, name: str, *, waits: bool, is_outsider: bool) -> _Entry | None:
         with self._lock:
             if self._is_loading:  # The one in use could never be evicted, and calls would wait for its room.
                 raise ConfigError(
@@ -132,15 +138,18 @@ class VariantCache:
                 return None
             entry = self._entries.get(name) or self._load(name)
             entry.users += 1
+            entry.outsiders += is_outsider
             return entry
 
     def _must_wait(self, name: str) -> bool:
-        """Whether it would fit, but for the variants that are in use."""
+        """Whether it would fit, but for the variants that calls are using."""
         with self._lock:
             if name in self._entries:
                 return False
             size, memory = self.variants.size_of(name), self.variants.memory
-            return size <= memory < size + sum(entry.size for entry in self._entries.values() if entry.users)
+            in_use = [entry for entry in self._entries.values() if entry.users]
+            kept = sum(entry.size for entry in in_use if entry.outsiders)
+            return size + kept <= memory < size + sum(entry.size for entry in in_use)
 
     def _load(self, name: str) -> _Entry:
         if (failure := self._failures.get(name)) and time.monotonic() < failure.retry_at:
@@ -166,11 +175,20 @@ class VariantCache:
             beside = "".join(
                 f", {other!r} is in use with {format_size(n)}" for other, n in islice(in_use.items(), 8)
             )
-            remedy = "Use them one after the other, or raise" if size <= memory else "Raise"
             raise NoRoomError(
                 f"Variant {name!r} of model {self.variants.model!r} needs {format_size(size)}{beside}, and "
-                f"its variants may fill {format_size(memory)}. {remedy} their memory=."
+                f"its variants may fill {format_size(memory)}. {self._remedy(size)}"
             )
+
+    def _remedy(self, size: int) -> str:
+        if size > self.variants.memory:
+            return "Raise their memory=."
+        remedy = "Use them one after the other, or raise their memory=."
+        if any(entry.outsiders for entry in self._entries.values()):
+            return f"No call waits for a `use` block that is outside any task. {remedy}"
+        if model_loop.exists:
+            return f"{remedy} If async calls hold them, pick this one with variant_by=, which waits for room."
+        return remedy
 
     def _run_loader(self, name: str, size: int) -> _Entry:
         limit = self.limit

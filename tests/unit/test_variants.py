@@ -7,6 +7,7 @@ import logging
 import runpy
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from types import SimpleNamespace
 from unittest import mock
@@ -313,6 +314,44 @@ def test_inline_calls_that_are_awaited_together_wait_for_room_but_not_one_within
     nested = shop.task(lambda model, size: nested.infer(size + 1), variant_by="size")
     with pytest.raises(NoRoomError):
         nested.infer(1)
+
+
+def test_inline_calls_wait_for_one_another_but_never_for_a_block_outside_any_task(shop):
+    async def slowly(model, size):
+        with shop.net.use("a"):
+            await asyncio.sleep(0.02)
+        return model.name
+
+    async def together():
+        return await asyncio.gather(*map(task.ainfer, "cde"))
+
+    task = shop.task(slowly, concurrency=8, variant_by="size")
+    with shop.net.use("a"), shop.net.use("b"):
+        assert asyncio.run(together()) == list("cde")
+        with shop.net.use("c"), ThreadPoolExecutor(1) as thread:
+            for call in (shop.use, lambda name: thread.submit(shop.use, name).result()):
+                with pytest.raises(NoRoomError, match=r"'c' is in use with 1.* outside any task"):
+                    call("d")
+    shop.use("d")
+
+
+def test_a_block_does_not_wait_for_the_room_of_async_calls_and_names_what_does(process):
+    async def until_released(model, size):
+        await released.wait()
+
+    @process.task
+    def in_a_block(shared):
+        with process.net.use("z"):
+            pass
+
+    released = asyncio.Event()
+    ended = process.join(process.task(until_released, concurrency=3, variant_by="size"), *"abc")
+    process.runner.catch_up()
+    (error,) = process.run(in_a_block, [])
+    released.set()
+    model_loop.run_to_end(ended)
+    with pytest.raises(NoRoomError, match=r"'a' is in use .* async calls hold them, .* variant_by="):
+        raise error
 
 
 @pytest.mark.parametrize("prepare", [None, lambda size, *, model: 1 / 0])

@@ -11,6 +11,7 @@ from typing import Any
 from ...calls.capture import capture
 from ...calls.envelope import from_json
 from ...calls.event_loop import around_each_turn, running_loop
+from ...calls.parent import models_under_way
 from ...calls.values import decode, encode
 from ...client.binding import Args, Kwargs, checked_deadline, measure
 from ...declarations import Steps, TaskSpec
@@ -20,8 +21,6 @@ from ..results.result import EagerGpuResult
 from ..upstream.current import as_current_task
 
 _parts: ContextVar[list[Any]] = ContextVar("parts")
-_models_under_way: ContextVar[tuple[str, ...]] = ContextVar("models", default=())
-"""Those of the call that this code runs for, and of the calls that wait for it."""
 
 
 def apply_inline(task: Any, args: Args, kwargs: Kwargs, options: dict[str, Any]) -> Any:
@@ -51,7 +50,7 @@ def run_inline(runtime: Runtime, task: Any, args: Args, kwargs: Kwargs) -> Any:
     variant = spec.variant_of(row, kwargs)
     holding: AbstractContextManager[Any]
     # Calls that are awaited together each have a thread. One within another would wait for that one's room.
-    if variant and is_eager and spec.model not in _models_under_way.get() and running_loop() is None:
+    if variant and is_eager and spec.model not in models_under_way.get() and running_loop() is None:
         holding = runtime.variant_cache(spec.model).holding(variant, waits=True)
     else:
         holding = runtime.holding(spec.model, variant)
@@ -73,11 +72,11 @@ def run_inline(runtime: Runtime, task: Any, args: Args, kwargs: Kwargs) -> Any:
 
 @contextmanager
 def _under_way(model: str) -> Iterator[None]:
-    token = _models_under_way.set((*_models_under_way.get(), model))
+    token = models_under_way.set((*models_under_way.get(), model))
     try:
         yield
     finally:
-        _models_under_way.reset(token)
+        models_under_way.reset(token)
 
 
 async def _value_within(holding: AbstractContextManager[Any], begin: Callable[[Any], Any]) -> Any:
