@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Set
 from contextlib import AbstractContextManager, ExitStack, aclosing, asynccontextmanager
 from contextvars import copy_context
 from enum import Enum, auto
+from functools import cache
 from typing import Any
 
 from ..calls.capture import capture
@@ -68,9 +69,19 @@ class _SoftLimited(Turns[Any]):
     def throw(self, *error: Any) -> Any:
         attempt = self._attempt
         if attempt.soft_limit_error and not attempt.stopped and isinstance(error[0], asyncio.CancelledError):
-            error, attempt.soft_limit_error = (attempt.soft_limit_error(),), None
+            error, attempt.soft_limit_error = (_also_a_cancellation(attempt.soft_limit_error)(),), None
             attempt.task.uncancel()
         return super().throw(*error)
+
+
+@cache
+def _also_a_cancellation(kind: type[Exception]) -> type[Exception]:
+    """While they wait, `TaskGroup` and `wait_for` end their tasks only for a `CancelledError`.
+
+    An error of this class is stored and pickled as one of `kind`.
+    """
+    members = {"__module__": kind.__module__, "__reduce__": lambda error: (kind, error.args)}
+    return type(kind.__name__, (kind, asyncio.CancelledError), members)
 
 
 class AsyncCaller:
@@ -164,8 +175,12 @@ class AsyncCaller:
     async def _call(self, attempt: _Attempt, replay: Replay) -> Any:
         work, item = attempt.work, attempt.item
         shared = work.spec.shared(capture(item.keywords))
-        async with self._model_for(item) as model:
-            return await self._outcome(attempt, work.spec.begin(work.task, model, item.row, shared), replay)
+        try:
+            async with self._model_for(item) as model:
+                returned = work.spec.begin(work.task, model, item.row, shared)
+                return await self._outcome(attempt, returned, replay)
+        except _also_a_cancellation(self._tracer.soft_limit_error) as raised:  # The call has failed.
+            raise self._tracer.soft_limit_error().with_traceback(raised.__traceback__) from None
 
     @asynccontextmanager
     async def _model_for(self, item: Item) -> AsyncIterator[Any]:
