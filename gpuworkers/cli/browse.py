@@ -46,7 +46,8 @@ def command(index_path: Path, host: str, port: int, token_file: TextIO | None, p
     ):
         models = ["indexer", "siglip"] if index.has_text else ["indexer"]
         with suppress(KeyboardInterrupt), _media.workers(models, pool):
-            if index.has_text:  # That loads the model and the vectors, for which the first search would wait.
-                index.search(text="a photo", top=1)
+            if index.has_text:  # The user's first search would otherwise wait for both of these.
+                index.search(text="a photo", top=1)  # It loads the model and the sketches.
+                index.search(text="a photo", top=1)  # A second search lays the sketches out.
             _media.say(f"Serving at {url_of(listener)}, until Ctrl-C. Open it in a browser.", error=True)
             run(BrowserGuard(app, guard), listener, grace=_GRACE_SECONDS)

@@ -6,6 +6,7 @@ import base64
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -122,13 +123,7 @@ def render(
     notes: Sequence[str] = (),
     error: str | None = None,
 ) -> str:
-    scripts = ["viewer.js", *(["player.js", "browse.js"] if controls else ["saved.js"])]
-    script, style = "\n".join(map(_read, scripts)), _read("page.css")
-    sources = "'self'" if controls else "data:"
-    policy = (
-        f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; img-src {sources} data:; "
-        f"media-src {sources} blob:; connect-src {sources}; form-action 'self'; base-uri 'none'"
-    )
+    script, style, policy = _assets(is_served=controls is not None)
     page = _TEMPLATE.render(
         question=question,
         good=[card for card in cards if not card.weak],
@@ -141,6 +136,19 @@ def render(
         style=style,
     )
     return page.encode(errors="backslashreplace").decode()
+
+
+@cache
+def _assets(*, is_served: bool) -> tuple[str, str, str]:
+    """The page's script, its style, and the content security policy that allows only those."""
+    scripts = ["viewer.js", *(["player.js", "browse.js"] if is_served else ["saved.js"])]
+    script, style = "\n".join(map(_read, scripts)), _read("page.css")
+    sources = "'self'" if is_served else "data:"
+    policy = (
+        f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; img-src {sources} data:; "
+        f"media-src {sources} blob:; connect-src {sources}; form-action 'self'; base-uri 'none'"
+    )
+    return script, style, policy
 
 
 def _read(name: str) -> str:

@@ -1,16 +1,19 @@
 """A search over sketches gives what a search over the vectors gives, and reads few of them."""
 
-from contextlib import closing
+from contextlib import closing, nullcontext
 
+import numkong
 import numpy as np
 import pytest
 
+from gpuworkers.cli import browse
 from gpuworkers.tasks.media import blocks
 from gpuworkers.tasks.media.database import Database
 from gpuworkers.tasks.media.ranking import Scored, best_rows, best_stretches
 from gpuworkers.tasks.media.schema import BLOCK_IDS
 from gpuworkers.tasks.media.searching import Searcher
 from gpuworkers.tasks.media.sketch import Query, Sketch, sketched
+from gpuworkers.tasks.media.spaces import TEXT
 from gpuworkers.tasks.media.store import Addition, Entry, FileState, Store
 
 COUNT, WIDTH = 3000, 384
@@ -137,6 +140,24 @@ def test_a_search_loads_only_changed_blocks_and_reads_few_vectors(database, monk
     assert [hit.source for hit in searcher.search(query, 5, ["cat"])] == ["/9.mp4"]
     store.store_blocks()
     assert [hit.source for hit in searcher.search(query, 5, ["cat"])] == ["/9.mp4"]
+
+
+def test_browse_has_laid_out_the_sketches_of_words_by_the_time_it_serves(database, tmp_path, monkeypatch):
+    store, laid_out, when_serving, lay_out = Store(database), [], [], numkong.dots_pack
+    store.note_text_wanted()
+    store.add_text("model", dict(enumerate(VECTORS[:100], 1)))
+    blocks.store_blocks(database, TEXT)
+    monkeypatch.setattr(
+        numkong, "dots_pack", lambda *given, **how: laid_out.append(1) or lay_out(*given, **how)
+    )
+    monkeypatch.setattr("gpuworkers.tasks.media.index._embed_text", lambda *_: ("model", VECTORS[0]))
+    monkeypatch.setattr("gpuworkers.cli._media.workers", lambda *_: nullcontext())
+    monkeypatch.setattr("gpuworkers.http.server.run", lambda *_, grace: when_serving.append(len(laid_out)))
+    monkeypatch.setattr(browse, "state_folder", lambda name: tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    browse.command(["--index", str(tmp_path / "large.index"), "--port", "0"], standalone_mode=False)
+    assert when_serving == [1]
 
 
 @pytest.mark.parametrize("moments", [False, True])
