@@ -244,11 +244,13 @@ def test_a_backlog_under_a_rate_limit_is_put_down_to_the_limit_and_a_revoke_in_i
     results = [pool.shop.rare.delay() for _ in range(4)]
     until(lambda: ranker(pool)["why_waiting"] == "The rate limit of rare holds back 3.")
 
-    def received():
-        return pool.http.get("/ops/api/tasks", params={"taskname": "rare", "state": "RECEIVED"}).json()
+    def listed(state):
+        return pool.http.get("/ops/api/tasks", params={"taskname": "rare", "state": state}).json()
 
-    known = until(lambda: [each for each in results[1:] if each.id in received()], every=0.2)[-1]
+    known = until(lambda: [each for each in results[1:] if each.id in listed("RECEIVED")], every=0.2)[-1]
     known.revoke()
+    until(lambda: known.id in listed("REVOKED"), every=0.2)
+    assert known.id not in listed("RECEIVED")
     assert ">REVOKED</span>" in pool.http.get(f"/ops/task/{known.id}").text
 
 

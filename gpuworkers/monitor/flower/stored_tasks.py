@@ -1,8 +1,10 @@
-"""What Redis knows of a task and Flower's events do not say, in the form that its task page takes."""
+"""What Redis knows of a task and Flower's events do not say, in the form that its pages take."""
 
-from collections.abc import Iterator
-from copy import copy
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
+from itertools import islice
 from typing import Any
 
 from celery import states
@@ -18,7 +20,8 @@ from ...runtime import Runtime
 from ...settings.schema import ModelSettings
 
 MOST_SEARCHED = 1000
-"""Of each model's countdowns, and of its queued calls, the foremost first."""
+"""Of each model's countdowns, and of its queued calls, the foremost first. Of Flower's list, the newest."""
+_UNSTARTED = (states.PENDING, states.RECEIVED, states.RETRY)
 
 
 def stored_task(runtime: Runtime, task_id: str) -> Any:
@@ -44,15 +47,26 @@ def stored_task(runtime: Runtime, task_id: str) -> Any:
     return None
 
 
-def with_its_revoke(runtime: Runtime, task: Any) -> Any:
-    """A task that is back in Redis sends no event of its revoke until a worker fetches it again."""
-    spec, broker = runtime.tasks.get(task.name), runtime.connect()
-    if spec and task.state in (states.PENDING, states.RECEIVED, states.RETRY):
-        with explained(broker.address):
-            if Revokes(broker).find(spec.model, id_subjects(task.uuid)):
-                task = copy(task)
+async def mark_revoked(runtime: Runtime, heard: Any, tasks: Iterable[Any]) -> None:
+    """A task that is back in Redis sends no event of its revoke until a worker fetches it again.
+
+    `heard` is Flower's state, which has these tasks. That event is still to come, so none is counted here.
+    """
+    ours = (task for task in tasks if task.state in _UNSTARTED and task.name in runtime.tasks)
+    if waiting := list(islice(ours, MOST_SEARCHED)):
+        for task in await asyncio.to_thread(_revoked, runtime, waiting):
+            if task.state in _UNSTARTED and task.uuid in heard.tasks:
                 task.state = states.REVOKED
-    return task
+                heard.search_engine.upsert(task)
+
+
+def _revoked(runtime: Runtime, tasks: Sequence[Any]) -> list[Any]:
+    by_model: dict[str, dict[str, Any]] = defaultdict(dict)
+    for task in tasks:
+        by_model[runtime.tasks[task.name].model].update(dict.fromkeys(id_subjects(task.uuid), task))
+    broker = runtime.connect()
+    with explained(broker.address):
+        return [its[each] for model, its in by_model.items() for each in Revokes(broker).find(model, [*its])]
 
 
 def _waiting(broker: Broker, model: ModelSettings, task_id: str) -> Iterator[tuple[bytes, str | None]]:

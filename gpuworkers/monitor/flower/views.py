@@ -22,7 +22,7 @@ from . import charts, figures
 from .buttons import BUTTONS
 from .dead_letters import DeadLettersPage
 from .handler import PoolHandler
-from .stored_tasks import stored_task, with_its_revoke
+from .stored_tasks import mark_revoked, stored_task
 from .watch import Watch
 
 
@@ -95,12 +95,12 @@ class TaskPage(PoolHandler, TaskView):
 
     @authenticated
     async def get(self, task_id: str) -> None:
-        runtime = self.watch.runtime
-        if (task := self.application.events.state.tasks.get(task_id)) is None:
+        runtime, heard = self.watch.runtime, self.application.events.state
+        if (task := heard.tasks.get(task_id)) is None:
             task = await self.from_redis(asyncio.to_thread(stored_task, runtime, task_id))
         else:
             with suppress(BrokerError):
-                task = await asyncio.to_thread(with_its_revoke, runtime, task)
+                await mark_revoked(runtime, heard, [task])
         if task is None:
             super().get(task_id)
         else:

@@ -1,4 +1,4 @@
-"""Reads the pool from Flower's event loop, and keeps Flower's list of workers up to date."""
+"""Reads the pool from Flower's event loop, and keeps Flower's lists of workers and tasks up to date."""
 
 import asyncio
 import logging
@@ -8,6 +8,7 @@ from typing import Any
 from ...errors import BrokerError
 from ...runtime import Runtime
 from ..status import Observer, Status
+from .stored_tasks import mark_revoked
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,8 @@ class Watch:
                         if not self._is_known(worker):
                             self._flower.update_workers(worker["name"])
                     self._clear_the_gone({worker["name"] for worker in workers})
+                    heard = self._flower.events.state
+                    await mark_revoked(self.runtime, heard, reversed(heard.tasks.data.values()))
             except Exception:
                 logger.exception("Reading the GPU pool failed.")
             await asyncio.sleep(FOLLOW_SECONDS)
