@@ -27,12 +27,13 @@ def needs_of_queues(broker: Broker) -> list[Need]:
     unused = f"doctor-{os.urandom(4).hex()}"
     name, (queue, *_) = broker.keys("nothing", unused), broker.keys.lists(shared_queue(unused))
     patterns = f"~{name.partition('gpuworkers:')[0]}gpuworkers:* ~{queue.removesuffix(unused)}*"
+    waits = [("BLMOVE", queue, queue, "RIGHT", "RIGHT", 0.01), ("BLPOP", name, 0.01)]
     return [
         Need("its keys", [("DEL", name, queue), ("EXPIRE", name, 1)], f"{patterns} +@keyspace"),
         Need("scripts", [("EVAL", _SCRIPT, 1, name, queue)], "+@scripting"),
         Need("transactions", [("WATCH", name), ("MULTI",), ("EXISTS", queue), ("EXEC",)], "+@transaction"),
         Need("lists", [("RPOP", queue), ("LPOS", queue, "")], "+@list"),
-        Need("blocking reads", [("BLMOVE", queue, queue, "RIGHT", "RIGHT", 0.01)], "+@blocking"),
+        Need("blocking reads", waits, "+@blocking"),
         Need("strings", [("SET", name, "", "XX"), ("MGET", name)], "+@string"),
         Need("hashes", [("HDEL", name, ""), ("HRANDFIELD", name)], "+@hash"),
         Need("sets", [("SREM", name, "")], "+@set"),

@@ -64,6 +64,8 @@ class Connections:
         try:
             return send(("EVALSHA", _digest(script), *rest))[-1]
         except NoScriptError:
+            if after and after.is_a_wait:  # It is over, and would otherwise begin again.
+                return self.round_trip([("EVAL", script, *rest)])[-1]
             return send(("EVAL", script, *rest))[-1]
 
     def _take(self) -> Wire:
@@ -84,6 +86,10 @@ class Pipeline(CoreCommands):
 
     def __len__(self) -> int:
         return len(self._commands)
+
+    @property
+    def is_a_wait(self) -> bool:
+        return self._meanwhile is not None
 
     def execute_command(self, *command: Any, **_: Any) -> Any:
         self._commands.append(command)

@@ -36,7 +36,7 @@ def commands_of_each(pool, step, times):
             step()
         client.echo("step"), client.echo("end")
         seen = itertools.takewhile("ECHO end".__ne__, (each["command"] for each in monitor.listen()))
-        names = " ".join(command.split()[0] for command in seen)
+        names = " ".join("bell" if ":bell:" in command else command.split()[0] for command in seen)
     return sorted((each.split() for each in names.split("ECHO")[1:-1]), key=len)
 
 

@@ -52,6 +52,7 @@ def cluster(site):
         ("-@pubsub", "SHOP_BROKER", "events"),
         ("resetchannels", "SHOP_BACKEND", "channels"),
         ("-@blocking -@stream", "SHOP_BROKER", "blocking reads; streams"),
+        ("-blpop", "SHOP_BROKER", "blocking reads"),
         ("-@transaction", "SHOP_BROKER", "transactions"),
         ("resetkeys ~gpuworkers:*", "SHOP_BROKER", "its keys"),
     ],
