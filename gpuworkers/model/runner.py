@@ -261,9 +261,7 @@ class Runner:
 
     def _finished(self, work: Work) -> Finished:
         if (deferred := work.deferred) is not None:
-            work.deferred = (
-                None  # It refers to the work, whose values must not wait for a garbage collection.
-            )
+            work.deferred = None  # It refers to the work, whose values must not wait for a collection.
             return self._conclude(work, deferred())
         return self._conclude(work, self._tracer.replay(work, self.dropped) if work.requests else {})
 

@@ -24,7 +24,7 @@ from gpuworkers.bridge.upstream import app as app_steps
 from gpuworkers.bridge.upstream import backend as steps
 from gpuworkers.bridge.upstream import requests, sending
 from gpuworkers.bridge.upstream.chords import count_parts_once
-from gpuworkers.bridge.upstream.current import as_current_task
+from gpuworkers.bridge.upstream.current import as_current_task, bare_request
 from gpuworkers.bridge.upstream.sockets import with_connection_class
 from gpuworkers.bridge.upstream.versions import BEFORE_5_7
 from gpuworkers.bridge.worker.celery_parts import ControlOnlyConsumer
@@ -299,6 +299,32 @@ def test_a_task_can_be_made_the_current_one(app):
     with as_current_task(app.echo, Context(id="id")):
         assert (current_task.name, current_task.request.id) == ("echo", "id")
     assert not current_task
+
+
+def test_leaving_the_current_task_restores_the_outer_one_and_celery_can_use_the_stacks_afterwards(app):
+    with as_current_task(app.echo, Context(id="outer")):
+        with as_current_task(app.echo, Context(id="inner")):
+            assert app.echo.request.id == "inner"
+        assert (current_task.name, app.echo.request.id) == ("echo", "outer")
+    assert (app.current_worker_task, app.echo.request.id) == (None, None)
+    assert app.echo.apply([1]).get() == 1
+    assert (bool(current_task), len(app.echo.request_stack)) == (False, 0)
+
+
+def test_a_bare_request_is_one_that_celery_would_make_of_an_id():
+    ours, stock = bare_request("id"), Context(id="id")
+    names = [name for name in dir(stock) if not name.startswith("_") and not callable(getattr(stock, name))]
+    assert {name: getattr(ours, name) for name in names} == {name: getattr(stock, name) for name in names}
+    assert ours.children is not bare_request("other").children
+
+
+@pytest.mark.parametrize("headers", [None, {"ours": 1}])
+def test_we_find_the_headers_of_a_request_that_celery_would(app, server, headers):
+    app.echo.apply_async([1], headers=headers, time_limit=5, compression="zlib")
+    request = Request(queued(app, server), app=app).request_dict | {"headers": None}
+    for each in (request, request | {"headers": {"given": 2}}, {"id": "id"}):
+        assert requests.with_own_headers(dict(each))["headers"] == Context(each).headers
+    assert Context(requests.with_own_headers(request)).headers == headers
 
 
 def test_the_tracer_formats_a_result_with_the_function_that_we_replace(app):

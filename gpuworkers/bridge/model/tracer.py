@@ -151,9 +151,14 @@ class CeleryTracer:
             work.deferred = partial(_written, work, run.outcomes, write)
         return None if run.is_abandoned else run.outcomes
 
-    def defer_if_quick(self, work: Work) -> None:
-        """For a call that has run. Its round trip to the backend would be much of the time that it takes."""
-        if work.may_defer and work.seconds < QUICK_WORK_SECONDS and not hooks.watches_endings(work.task):
+    def defer_if_quick(self, work: Work, request: dict[str, Any]) -> None:
+        """For a call that has run. Its round trip to the backend would be much of the time that it takes.
+
+        Not for one with later steps, which would be sent twice if the next call crashed the process.
+        """
+        if not work.may_defer or work.seconds >= QUICK_WORK_SECONDS:
+            return
+        if not (request.get("chain") or request.get("callbacks") or hooks.watches_endings(work.task)):
             ResultWriter.of(work.task.backend).defer_success()
 
     def trace(self, task: Any, request: dict[str, Any], body: Body) -> Outcome:
