@@ -275,19 +275,16 @@ class GpuPool:
         def declare(function: Callable[..., Any]) -> Any:
             name = options.get("name") or self.app.gen_task_name(name_of(function), function.__module__)
             check_task_options(name, options, options.get("base"))
-            optional = {
-                "batch": batch,
-                "batch_sizes": batch_sizes,
-                "concurrency": 1 if concurrency is None and is_async(function) else concurrency,
-                "max_cost": max_cost,
-                "prepare_threads": prepare_threads,
-                "deadline": deadline,
-                "openai": openai,
-            }
-            given = {"max_wait": max_wait} | {
-                key: value for key, value in optional.items() if value is not None
-            }
-            checked = check_table(given, _TASK_KEYS, name)
+            optional = _given(
+                batch=batch,
+                batch_sizes=batch_sizes,
+                concurrency=1 if concurrency is None and is_async(function) else concurrency,
+                max_cost=max_cost,
+                prepare_threads=prepare_threads,
+                deadline=deadline,
+                openai=openai,
+            )
+            checked = check_table({"max_wait": max_wait} | optional, _TASK_KEYS, name)
             if batch_sizes is not None:
                 checked.setdefault("batch", checked["batch_sizes"][-1])
             if "concurrency" not in checked:
@@ -328,13 +325,12 @@ class GpuPool:
 
         def declare(function: Callable[..., Any]) -> Batched[Any]:
             name = getattr(function, "__name__", repr(function))
-            given = {"batch": batch} | ({} if max_cost is None else {"max_cost": max_cost})
             spec = TaskSpec(
                 name=name,
                 model="",
                 function=synchronous(function, name, may_yield=False, remedy="Use a plain def."),
                 cost=synchronous(cost, f"cost= of {name}", may_yield=False),
-                **check_table(given, _TASK_KEYS, name),
+                **check_table({"batch": batch} | _given(max_cost=max_cost), _TASK_KEYS, name),
             )
             check_task(spec)
             return Batched(spec)
@@ -362,12 +358,14 @@ class GpuPool:
         """
         from .slots.reserve import reserve
 
-        given = {"memory": memory, "framework": framework} | (
-            {} if overhead is None else {"overhead": overhead}
-        )
+        given = {"memory": memory, "framework": framework} | _given(overhead=overhead)
         checked = check_table(given, MODEL_KEYS, "reserve")
         with reserve(self._runtime, name, wait=wait, **checked) as slot:
             yield slot
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _extend_flower() -> None:

@@ -14,7 +14,7 @@ from ..bridge.dead import DeadLetter, DeadLetters
 from ..broker.connection import explained
 from ..calls.error_text import escaped_lines, one_line
 from ..errors import ConfigError
-from ..monitor.terminal import table
+from ..monitor.columns import Columns
 from .invocation import Invocation, json_option, print_json
 
 _ids = click.argument("ids", metavar="[ID]...", nargs=-1)
@@ -45,7 +45,7 @@ def list_letters(letters: DeadLetters, as_json: bool) -> None:
         rows = (
             (each.id[:8], _when(each), each.task, one_line(each.reason.partition("\n")[0])) for each in found
         )
-        Console().print(table(("Id", "When", "Task", "Reason"), rows, prose=True))
+        Console().print(Columns(("Id", "When", "Task", "Reason"), rows, prose=True))
     else:
         click.echo("There are no dead letters.", err=True)
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -51,11 +51,9 @@ def command(
     threshold: float,
     labels: list[str] | None,
     draw: Path | None,
-    duration: float | None,
-    camera_cert: Path | None,
-    camera_name: str | None,
     as_json: bool,
     pool: str | None,
+    **for_streams: Any,
 ) -> None:
     """Find objects in photos, videos, folders and live streams.
 
@@ -93,14 +91,7 @@ def command(
             with suppress(KeyboardInterrupt):  # The ordinary way to stop watching.
                 report(
                     detect_streams(
-                        urls,
-                        fps=fps,
-                        threshold=threshold,
-                        labels=labels,
-                        draw=draw,
-                        duration=duration,
-                        camera_cert=camera_cert,
-                        camera_name=camera_name,
+                        urls, fps=fps, threshold=threshold, labels=labels, draw=draw, **for_streams
                     )
                 )
     if failures:

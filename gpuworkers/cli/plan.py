@@ -13,8 +13,9 @@ from ..broker.ledger import Ledger
 from ..devices.inventory import Inventory
 from ..errors import ConfigError, NoRoomError
 from ..fleet.plan import Plan, make_plan
+from ..monitor.columns import Columns
 from ..monitor.status import describe_card
-from ..monitor.terminal import card_view, table
+from ..monitor.terminal import card_view
 from ..monitor.words import where
 from ..runtime import Runtime
 from ..scheduling.accounting import Account, Card, memory_fraction
@@ -121,4 +122,4 @@ def _show(report: dict[str, Any], why_cpu: str | None) -> None:
         for worker in report["workers"]
     ]
     rows += [(name, "on demand", None, None, None) for name in report["on_demand"]]
-    console.print(table(("Model", "On", "Memory", "Overhead", "Fraction"), rows))
+    console.print(Columns(("Model", "On", "Memory", "Overhead", "Fraction"), rows))

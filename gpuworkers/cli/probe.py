@@ -7,7 +7,7 @@ import click
 
 from ..calls.error_text import escaped_lines
 from ..errors import ConfigError
-from ..monitor.health import QUESTIONS, Limits, diagnose, overall, passes
+from ..monitor.health import QUESTIONS, StuckLimits, diagnose, overall, passes
 from ..processes.heartbeat import read_heartbeats
 from ..settings.home import home
 from ..settings.units import parse_duration
@@ -40,7 +40,7 @@ def _duration(_context: click.Context, _option: click.Parameter, value: str | No
 @json_option
 def command(question: str, stuck_after: float, longest_call: float | None, as_json: bool) -> None:
     """Say whether this host's workers have started, take work, or are alive. Exits 1 if not."""
-    limits = Limits(stuck_after, longest_call)
+    limits = StuckLimits(stuck_after, longest_call)
     diagnoses = [diagnose(beat, time.monotonic(), limits) for beat in read_heartbeats()]
     ok, condition = passes(question, diagnoses), overall(diagnoses)
     if as_json:

@@ -11,9 +11,9 @@ from rich.console import Console
 
 from ..declarations import TaskSpec
 from ..errors import ConfigError, suggest
-from ..monitor.terminal import table
+from ..monitor.columns import Columns
 from ..profiling.findings import Profile, Proof
-from ..profiling.profiler import Request, profile
+from ..profiling.profiler import ProfileRequest, profile
 from ..profiling.writing import as_toml, config_values, write_values
 from ..settings.schema import MODEL_KEYS, check_table
 from ..settings.units import format_size
@@ -53,7 +53,7 @@ def command(
 ) -> None:
     """Measure a model on its tasks' examples, or on files, and recommend its `memory` and `batch`."""
     runtime = invocation.runtime
-    request = Request(
+    request = ProfileRequest(
         model=runtime.model(model),
         inputs=_inputs(model, runtime.tasks_of(model), files, task),
         max_batch=max_batch,
@@ -124,7 +124,7 @@ def _show(found: Profile) -> None:
         )
         for point in found.points
     ]
-    Console().print(table(("Task", "Batch", "Items/s", "Latency", "Prepare an item", "Peak in cap"), rows))
+    Console().print(Columns(("Task", "Batch", "Items/s", "Latency", "Prepare an item", "Peak in cap"), rows))
     click.echo("\n".join(["", *(_proof_lines(found.proof) if found.proof else ()), *found.notes, ""]))
     values = config_values(found.recommended)
     click.echo(as_toml(found.model, values).rstrip() if values else "There is nothing to recommend.")

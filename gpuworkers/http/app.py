@@ -63,11 +63,9 @@ def build_app(celery: Any, *, tasks: Iterable[str] | None, guard: Guard | None, 
     catalog = Catalog(runtime, [tasks] if isinstance(tasks, str) else tasks)
     for served, tenant in product(catalog, guard.tenants if isinstance(guard, TokenGuard) else ()):
         served.check_tenant(tenant)
-    calls, inference, openai = (
-        CallRoutes(celery, catalog),
-        InferenceRoutes(runtime, catalog),
-        OpenAiRoutes(catalog),
-    )
+    calls = CallRoutes(celery, catalog)
+    inference = InferenceRoutes(runtime, catalog)
+    openai = OpenAiRoutes(catalog)
     documents = DocumentRoutes(celery.main or "the app", catalog, has_token=isinstance(guard, TokenGuard))
     models = ("/v2/models/{name:path}/versions/{version}", "/v2/models/{name:path}")
 

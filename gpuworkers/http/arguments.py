@@ -4,16 +4,15 @@ from typing import Any
 
 from .errors import HttpError, wrong_argument
 from .forms import Fields, JsonText, parse_multipart, parse_query
-from .json_values import count_values, json_or_text, loads
-from .limits import BYTES_A_VALUE
+from .json_values import json_or_text, json_weight, loads
 from .request import Request, parsed
 from .schema import Takes
-from .served import Arguments, ServedTask
+from .served import CallArgs, ServedTask
 
 _URLENCODED = b"application/x-www-form-urlencoded"
 
 
-async def read_call(request: Request, served: ServedTask) -> Arguments:
+async def read_call(request: Request, served: ServedTask) -> CallArgs:
     body = await request.body()
     content_type = request.headers.get(b"content-type", b"")
     media = content_type.partition(b";")[0].strip().lower()
@@ -30,28 +29,27 @@ async def read_call(request: Request, served: ServedTask) -> Arguments:
         if not served.parameters:
             raise HttpError(422, f"{served.name} takes no arguments, so send no body.")
         if fields:
-            request.share.take(BYTES_A_VALUE * count_fields(fields))
+            request.share.take(weight_of(fields))
         fields.append((next(iter(served.parameters)), body))
         return served.bind(_with_fields({}, fields, served), request.tenant, has_body=True)
-    request.share.take(BYTES_A_VALUE * await parsed(len(body), _count_values, document, fields))
+    request.share.take(await parsed(len(body), weight_of, fields, document))
     return await parsed(len(body), _bind, served, document, fields, request.tenant)
 
 
-def count_fields(fields: Fields) -> int:
+def weight_of(fields: Fields, document: bytes = b"") -> int:
     """A field's text may be JSON too."""
-    return sum(count_values(text.encode()) for _, text in fields if isinstance(text, str))
+    weight = json_weight(document)
+    for _, text in fields:
+        weight += json_weight(text.encode()) if isinstance(text, str) else 0
+    return weight
 
 
-def _count_values(document: bytes, fields: Fields) -> int:
-    return count_values(document) + count_fields(fields)
-
-
-def _bind(served: ServedTask, document: bytes, fields: Fields, tenant: str | None) -> Arguments:
+def _bind(served: ServedTask, document: bytes, fields: Fields, tenant: str | None) -> CallArgs:
     given = loads(document) if document else {}
     if not isinstance(given, dict):
         example = ", ".join(f'"{name}": ...' for name in served.required)
         raise HttpError(422, f"Send the arguments by name, in an object: {{{example}}}.")
-    return served.bind(_with_fields(given, fields, served), tenant)
+    return served.bind(_with_fields(given, fields, served) if fields else given, tenant)
 
 
 def by_name(fields: Fields) -> dict[str, list[str | bytes]]:

@@ -18,8 +18,7 @@ from .inference_messages import (
     parse_request,
     response,
 )
-from .json_values import count_values, json_response
-from .limits import BYTES_A_VALUE
+from .json_values import json_response, json_weight
 from .request import Request, parsed
 from .schema import Takes
 from .served import Catalog, ServedTask
@@ -42,7 +41,7 @@ class InferenceRoutes:
         if not (length.isdigit() and len(length) < 20 and int(length) <= len(body)):
             raise HttpError(400, f"{HEADER_LENGTH} must be the length of the JSON that starts the body.")
         header, binary = body[: int(length)], memoryview(body)[int(length) :]
-        request.share.take(BYTES_A_VALUE * await parsed(len(header), count_values, header))
+        request.share.take(await parsed(len(header), json_weight, header))
         message = await parsed(len(header), parse_request, header)
         request.share.take(message.weight(served))
         deadline = served.deadline(message.timeout() or asked)
@@ -53,26 +52,17 @@ class InferenceRoutes:
     async def model(self, request: Request) -> Response:
         served = await self._named(request, to_call=False)
         result = served.result.document
-        outputs = result.get("properties", {}) if result.get("type") == "object" else {ONLY_OUTPUT: result}
-        inputs = [name for name in served.parameters if name in served.positional or name in served.required]
-        return json_response(
-            {
-                "name": served.name,
-                "versions": await self._versions.running(served),
-                "platform": "gpuworkers",
-                "inputs": [
-                    describe_tensor(
-                        name, served.schemas[name].takes, served.is_batched and name in served.positional
-                    )
-                    for name in inputs
-                ],
-                "outputs": [
-                    describe_tensor(name, Takes(each), served.is_batched)
-                    for name, each in outputs.items()
-                    if each
-                ],
-            }
-        )
+        fields = result.get("properties", {}) if result.get("type") == "object" else {ONLY_OUTPUT: result}
+        inputs = [
+            describe_tensor(name, served.schemas[name].takes, served.is_batched and name in served.positional)
+            for name in served.parameters
+            if name in served.positional or name in served.required
+        ]
+        outputs = [
+            describe_tensor(name, Takes(each), served.is_batched) for name, each in fields.items() if each
+        ]
+        model = {"name": served.name, "versions": await self._versions.running(served)}
+        return json_response(model | {"platform": "gpuworkers", "inputs": inputs, "outputs": outputs})
 
     async def model_ready(self, request: Request) -> Response:
         served = await self._named(request)

@@ -19,7 +19,7 @@ from .errors import HttpError, Mismatch, wrong_argument
 from .json_values import dumps, loads_with_nan
 from .limits import BATCH_ITEMS, BYTES_A_CALL, BYTES_A_VALUE, JSON_DEPTH, JSON_VALUES
 from .schema import Takes
-from .served import Arguments, ServedTask
+from .served import CallArgs, ServedTask
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 ONLY_OUTPUT = "output"
@@ -121,7 +121,7 @@ def _without_nulls(given: Any, depth: int = 4) -> Any:
 
 def calls_of(
     request: InferenceRequest, binary: memoryview, served: ServedTask, tenant: str | None
-) -> list[Arguments]:
+) -> list[CallArgs]:
     inputs = _tensors_of(request, binary)
     shared = {
         name: value
@@ -202,7 +202,7 @@ def response(request: InferenceRequest, served: ServedTask, values: Sequence[Any
             tensor = tensor[0]
         output: dict[str, Any] = {
             "name": wanted.name,
-            "datatype": tensors.datatype_of(tensor),
+            "datatype": tensors.DATATYPES.get(tensor.dtype, tensors.BYTES),
             "shape": tensor.shape,
         }
         as_binary = wanted.parameters.binary_data

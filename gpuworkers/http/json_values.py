@@ -14,7 +14,7 @@ from starlette.responses import Response
 
 from ..settings.units import KiB
 from .errors import HttpError
-from .limits import JSON_DEPTH, JSON_VALUES
+from .limits import BYTES_A_VALUE, JSON_DEPTH, JSON_VALUES
 
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _NOT_SEPARATORS = bytes(set(range(256)) - set(b",[{"))
@@ -22,8 +22,8 @@ _FLAT_BYTES = 256 * KiB
 _NOT_FINITE = {None: math.nan, "NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
-def count_values(text: bytes) -> int:
-    """An upper bound on how many values parsing would make, found without making them."""
+def json_weight(text: bytes) -> int:
+    """The bytes to allow for the values that parsing would make, found without making them."""
     if len(text) < _FLAT_BYTES and b"[" not in text and text.find(b"{", 1) < 0:
         return 0
     count = len(text.translate(None, _NOT_SEPARATORS))
@@ -33,7 +33,7 @@ def count_values(text: bytes) -> int:
         raise HttpError(
             413, f"The JSON has over {JSON_VALUES:,} values. Send large data as a file, or a binary tensor."
         )
-    return count
+    return count * BYTES_A_VALUE
 
 
 def loads(text: bytes) -> Any:

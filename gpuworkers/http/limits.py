@@ -29,12 +29,12 @@ BYTES_A_VALUE = 64
 class Limits:
     """Counts what the open requests hold. Only the event loop's thread uses it."""
 
-    def __init__(self, max_body: int, max_streams: int, max_open: float = math.inf) -> None:
-        """`max_open` counts calls and streams together, for a server that has only so many descriptors."""
+    def __init__(self, max_body: int, max_streams: int) -> None:
         self.max_body = max_body
         self.max_streams = max_streams
         self.max_held = max(HELD_BYTES, 4 * max_body)
-        self.max_open = max_open
+        self.max_open = math.inf
+        """Calls and streams together. A server that has only so many descriptors lowers it."""
         self.held = self.streams = self.open = 0
 
     def check_body(self, size: int) -> None:

@@ -24,10 +24,8 @@ def wants_events(accept: bytes) -> bool:
     def weight_of(*ranges: bytes) -> float:
         return next((weights[each] for each in (*ranges, b"*/*") if each in weights), 0.0)
 
-    events, json = (
-        weight_of(b"text/event-stream", b"text/*"),
-        weight_of(b"application/json", b"application/*"),
-    )
+    events = weight_of(b"text/event-stream", b"text/*")
+    json = weight_of(b"application/json", b"application/*")
     return events > json or (0 < events == json and b"text/event-stream" in weights)
 
 

@@ -14,15 +14,15 @@ from .limits import JSON_DEPTH
 LONGEST_PATH = 4096
 
 
-class Step(Enum):
+class Every(Enum):
     """In a `Pattern`: every item of a list, every value of a dict, or every key of one."""
 
     ITEM, VALUE, KEY = range(3)
 
 
 Roots = tuple[Path, ...]
-Pattern = tuple[Step | int | str, ...]
-"""The way to some places within a value. `(Step.ITEM, "source")` leads to the `source` of each item."""
+Pattern = tuple[Every | int | str, ...]
+"""The way to some places within a value. `(Every.ITEM, "source")` leads to the `source` of each item."""
 
 _NO_TEXT = frozenset({bool, int, float, type(None)})
 # A URL, or a path that may lead out of the worker's own folder.
@@ -70,10 +70,10 @@ def _with_path(value: Any, pattern: Pattern, roots: Roots) -> Any:
     step, places = pattern[0], _places(value, pattern[0])
     if not places:
         return value
-    changed = {} if step is Step.KEY else value.copy()
+    changed = {} if step is Every.KEY else value.copy()
     for place in places:
         try:
-            if step is not Step.KEY:
+            if step is not Every.KEY:
                 changed[place] = _with_path(value[place], pattern[1:], roots)
             elif (key := str(as_path(place, roots))) in changed:
                 raise Mismatch("another key names the same file. Give it once.")
@@ -85,12 +85,12 @@ def _with_path(value: Any, pattern: Pattern, roots: Roots) -> Any:
     return changed
 
 
-def _places(value: Any, step: Step | int | str) -> Iterable[Any]:
+def _places(value: Any, step: Every | int | str) -> Iterable[Any]:
     if type(value) is dict:
-        return value if step in (Step.VALUE, Step.KEY) else value.keys() & {step}
+        return value if step in (Every.VALUE, Every.KEY) else value.keys() & {step}
     if type(value) is not list:
         return ()
-    if step is Step.ITEM:
+    if step is Every.ITEM:
         return range(len(value))
     return [step] if isinstance(step, int) and -len(value) <= step < len(value) else ()
 

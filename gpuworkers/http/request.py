@@ -173,7 +173,7 @@ class Endpoint:
     handle: Callable[[Request], Awaitable[ASGIApp]]
     guard: Guard | None
     limits: Limits
-    refuse: Callable[[HttpError], Response] = error_response
+    refuse: Callable[[HttpError], Response]
     """Puts an error in the form of the route's protocol."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -19,7 +19,7 @@ from celery.backends.base import DisabledBackend
 from ..bridge.results.backend import unopened_meta
 from ..errors import DeadlineError
 from .errors import HttpError
-from .served import Arguments, Catalog, ServedTask
+from .served import CallArgs, Catalog, ServedTask
 
 _ID = re.compile(r"http-([0-9a-f]{16})-[0-9a-f]{32}(-[0-9a-f]{32})?")
 _ACCEPTED = "gpuworkers_accepted"
@@ -59,7 +59,7 @@ class Results:
         self._tasks = {_digest(served.name): served for served in catalog}
 
     def submit(
-        self, served: ServedTask, call: Arguments, seconds: float | None, tenant: str | None
+        self, served: ServedTask, call: CallArgs, seconds: float | None, tenant: str | None
     ) -> Submitted:
         if self._app.conf.task_always_eager:
             return Submitted(served.send(call, seconds), served)

@@ -33,7 +33,7 @@ _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _RESERVED_KEYWORDS = (MARK, "__type__")
 
 
-class Arguments(NamedTuple):
+class CallArgs(NamedTuple):
     args: list[Any]
     kwargs: dict[str, Any]
 
@@ -86,7 +86,7 @@ class ServedTask:
             )
         return schema
 
-    def bind(self, given: Mapping[str, Any], tenant: str | None, *, has_body: bool = False) -> Arguments:
+    def bind(self, given: Mapping[str, Any], tenant: str | None, *, has_body: bool = False) -> CallArgs:
         """Check and convert a caller's arguments. They stay named, since a worker's parameters may differ.
 
         `has_body` says that the first argument was a raw body, to which the caller gave no name.
@@ -109,7 +109,7 @@ class ServedTask:
         for number, parameter in enumerate(self._positional_only, 1):
             if parameter.name in kwargs:
                 count = number
-        return Arguments([kwargs.pop(n, self.parameters[n].default) for n in self.positional[:count]], kwargs)
+        return CallArgs([kwargs.pop(n, self.parameters[n].default) for n in self.positional[:count]], kwargs)
 
     def check_tenant(self, tenant: str) -> None:
         if self.fair_by is not None:
@@ -144,17 +144,18 @@ class ServedTask:
         own = self.spec.deadline if self.spec else None
         return min(asked, own) if asked and own else asked or own
 
-    async def answer(self, call: Arguments, deadline: float | None) -> Any:
+    async def answer(self, call: CallArgs, deadline: float | None) -> Any:
         """The task's value. Cancelling this cancels the call."""
         try:
             # A live call runs to its end once it has started, where a revoke stops a generator.
             if self.spec is None or self.streams:
                 return await self._answer_ordinary(call, deadline)
-            return await self.task.using(deadline=deadline).ainfer(*call.args, **call.kwargs)
+            task = self.task if deadline is None else self.task.using(deadline=deadline)
+            return await task.ainfer(*call.args, **call.kwargs)
         except Exception as error:
             raise self.explain(call, error) from None
 
-    async def answer_all(self, calls: Sequence[Arguments], deadline: float | None) -> list[Any]:
+    async def answer_all(self, calls: Sequence[CallArgs], deadline: float | None) -> list[Any]:
         """The first failure cancels the other calls. No more are sent at once than the model lets wait."""
         if len(calls) == 1:
             return [await self.answer(calls[0], deadline)]
@@ -169,7 +170,7 @@ class ServedTask:
                     each.cancel()
         return values
 
-    async def parts(self, call: Arguments, deadline: float | None) -> AsyncGenerator[Any, None]:
+    async def parts(self, call: CallArgs, deadline: float | None) -> AsyncGenerator[Any, None]:
         """A generator's parts in a live call, or any other task's value. Closing this cancels the call."""
         if not self.streams:
             yield await self.answer(call, deadline)
@@ -182,12 +183,12 @@ class ServedTask:
         except Exception as error:
             raise self.explain(call, error) from None
 
-    def send(self, call: Arguments, deadline: float | None, task_id: str | None = None) -> Any:
+    def send(self, call: CallArgs, deadline: float | None, task_id: str | None = None) -> Any:
         """Send it as a Celery task. It blocks."""
         limit = {} if deadline is None else {"deadline" if self.spec else "expires": deadline}
         return self.task.apply_async(call.args, call.kwargs, task_id=task_id, ignore_result=False, **limit)
 
-    def explain(self, call: Arguments, error: Exception) -> HttpError:
+    def explain(self, call: CallArgs, error: Exception) -> HttpError:
         """An error from `cost` is the caller's doing. Looking only now spares good calls a second `cost`."""
         from_worker = any(note.startswith(WORKERS_NOTE) for note in getattr(error, "__notes__", ()))
         told = as_http_error(error, from_task=from_worker or self.task.app.conf.task_always_eager)
@@ -203,7 +204,7 @@ class ServedTask:
                 return wrong_argument(first, f"its cost cannot be found ({as_http_error(refusal)}).")
         return told
 
-    async def _answer_ordinary(self, call: Arguments, deadline: float | None) -> Any:
+    async def _answer_ordinary(self, call: CallArgs, deadline: float | None) -> Any:
         task_id, result, limit = str(uuid.uuid4()), None, asyncio.timeout(deadline)
         try:
             async with limit:

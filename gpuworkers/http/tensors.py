@@ -137,10 +137,6 @@ def to_tensor(values: Sequence[Any]) -> NDArray[Any]:
     return np.array([dumps(each) for each in values], dtype=object)
 
 
-def datatype_of(tensor: NDArray[Any]) -> str:
-    return DATATYPES.get(tensor.dtype, BYTES)
-
-
 def to_binary(tensor: NDArray[Any]) -> bytes:
     if tensor.dtype != object:
         return tensor.tobytes()

@@ -27,9 +27,9 @@ from .errors import Mismatch
 from .hints import is_subclass, resolve
 from .json_values import as_float
 from .paths import (
+    Every,
     Pattern,
     Roots,
-    Step,
     as_path,
     check_members,
     check_untyped,
@@ -111,7 +111,7 @@ def schema_of(
     if origin in (list, tuple, set, frozenset, Sequence, Iterable):
         item = member_of(arguments[0] if arguments else Any)
         kind: Any = Annotated[GenericAlias(list, item.type), pydantic.Strict(), _FAIL_FAST]
-        return Schema(kind, _paths_under([(Step.ITEM, item)]))
+        return Schema(kind, _paths_under([(Every.ITEM, item)]))
     return _plain(lambda it: check_untyped(it, None if is_prose else roots), {})
 
 
@@ -119,7 +119,7 @@ def _plain(convert: Callable[[Any], Any], document: dict[str, Any], *paths: Patt
     return Schema(Annotated[Any, pydantic.PlainValidator(convert), WithJsonSchema(document)], paths)
 
 
-def _paths_under(members: Iterable[tuple[Step | int | str, Schema]]) -> tuple[Pattern, ...]:
+def _paths_under(members: Iterable[tuple[Every | int | str, Schema]]) -> tuple[Pattern, ...]:
     return tuple((step, *pattern) for step, member in members for pattern in member.paths)
 
 
@@ -227,9 +227,9 @@ def _mapping(key: Schema, value: Schema, roots: Roots) -> Schema:
         return text
 
     keys = str if key.type is str else Annotated[str, AfterValidator(check_key)]
-    as_keys: tuple[Pattern, ...] = ((Step.KEY,),) if () in key.paths else ()
+    as_keys: tuple[Pattern, ...] = ((Every.KEY,),) if () in key.paths else ()
     kind: Any = Annotated[GenericAlias(dict, (keys, value.type)), _FAIL_FAST]
-    return Schema(_guarded(kind, as_keys, roots), as_keys + _paths_under([(Step.VALUE, value)]))
+    return Schema(_guarded(kind, as_keys, roots), as_keys + _paths_under([(Every.VALUE, value)]))
 
 
 def _object(fields: Mapping[str, Schema], required: Sequence[str], roots: Roots) -> Schema:

@@ -18,7 +18,9 @@ class Columns:
     With `prose`, the last column holds sentences, and may wrap.
     """
 
-    def __init__(self, headings: Sequence[str], rows: Iterable[Sequence[object]], *, prose: bool) -> None:
+    def __init__(
+        self, headings: Sequence[str], rows: Iterable[Sequence[object]], prose: bool = False
+    ) -> None:
         cells = [[Text("-" if cell is None else escaped(str(cell))) for cell in row] for row in rows]
         self._headings, self._rows, self._prose = headings, cells, prose
         self._widths = [

@@ -20,7 +20,7 @@ _DETAILS = {
 
 
 @dataclass(frozen=True)
-class Limits:
+class StuckLimits:
     silence: float
     """Seconds without a beat, or without a turn of the loop, that mean stuck."""
     call: float | None = None
@@ -34,7 +34,7 @@ class Diagnosis:
     detail: str
 
 
-def diagnose(beat: Heartbeat, now: float, limits: Limits) -> Diagnosis:
+def diagnose(beat: Heartbeat, now: float, limits: StuckLimits) -> Diagnosis:
     silent_for = now - beat.time + beat.stalled_for
     if silent_for > limits.silence:
         return Diagnosis(beat, "stuck", f"It has not responded for {silent_for:.0f} s. Restart it.")

@@ -1,6 +1,6 @@
 """The pool as a terminal shows it. Names are users' text, so they never pass through Rich's markup."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
 
@@ -17,10 +17,6 @@ from .words import error_source, format_duration, format_rate, variants_held, wh
 
 BAR_WIDTH = 40
 _COLOURS = ("cyan", "green", "magenta", "blue", "yellow")
-
-
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, prose: bool = False) -> Columns:
-    return Columns(headings, rows, prose=prose)
 
 
 def card_view(gpu: dict[str, Any]) -> Text:
@@ -62,15 +58,15 @@ def status_view(status: Status) -> RenderableType:
     if status["workers"]:
         headings = ("Worker", "Model", "Version", "State", "On", "Cap", "Batch", "Done", "Failed")
         views += [
-            table(headings, (_worker_row(worker, status["gpus"]) for worker in status["workers"])),
+            Columns(headings, (_worker_row(worker, status["gpus"]) for worker in status["workers"])),
             Text(),
         ]
     if held := [*filter(None, map(variants_held, status["workers"]))]:
         views += [Text("Variants", "bold"), *(Text(escaped(line)) for line in held), Text()]
     counts = ("Model", "Workers", "Waiting", "Wait", "Delayed", "Failed", "Refused", "Too late")
     traffic = ("Model", "Items/s", "Failures/s", "Capacity", "Median", "p99")
-    views += [table(counts, map(_counts_row, status["models"])), Text()]
-    views.append(table(traffic, map(_traffic_row, status["models"])))
+    views += [Columns(counts, map(_counts_row, status["models"])), Text()]
+    views.append(Columns(traffic, map(_traffic_row, status["models"])))
     views += [_errors(model) for model in status["models"] if model["errors"]]
     notes = [f"{model['name']}: {model['why_waiting']}" for model in status["models"] if model["why_waiting"]]
     notes += [*notices(status), *troubles(status)]

@@ -16,7 +16,7 @@ class Workload:
 @dataclass(frozen=True)
 class Failure:
     cause: str
-    out_of_memory: bool
+    out_of_memory: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +42,11 @@ class Proof:
     """The recommendation, run in a fresh process."""
 
     capped: bool
-    smallest_cap_bytes: int | None
+    smallest_cap_bytes: int | None = None
     """The smallest that was seen to work."""
     on_card_bytes: int | None
     """The most that NVML showed for the process."""
-    outside_cap_bytes: int | None
+    outside_cap_bytes: int | None = None
     points: list[Point]
 
 

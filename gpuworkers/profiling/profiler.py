@@ -25,7 +25,7 @@ ROOM_TO_GROW = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class ProfileRequest:
     model: ModelSettings
     inputs: Mapping[str, tuple[Path, ...]]
     """The tasks to run, each with its files, or with none for its example."""
@@ -36,7 +36,7 @@ class Request:
     wait: bool
 
 
-def profile(runtime: Runtime, request: Request, say: Callable[[str], None]) -> Profile:
+def profile(runtime: Runtime, request: ProfileRequest, say: Callable[[str], None]) -> Profile:
     model, inventory = request.model, Inventory(runtime.settings, [request.model])
     gpus = inventory.allowed(model, request.gpus)
     memory = request.memory or _roomy_cap(runtime, inventory, model, gpus)
@@ -68,7 +68,12 @@ def _roomy_cap(runtime: Runtime, inventory: Inventory, model: ModelSettings, gpu
 
 class _Profiler:
     def __init__(
-        self, runtime: Runtime, inventory: Inventory, request: Request, slot: Slot, say: Callable[[str], None]
+        self,
+        runtime: Runtime,
+        inventory: Inventory,
+        request: ProfileRequest,
+        slot: Slot,
+        say: Callable[[str], None],
     ) -> None:
         self._runtime = runtime
         self._inventory = inventory
@@ -178,13 +183,8 @@ class _Profiler:
         else:
             memory = advice.with_margin(max(advice.LEAST_CAP_BYTES, on_card - self._request.model.overhead))
             self._notes.append('Nothing caps framework="other". This `memory` covers what NVML showed.')
-        return Recommendation(memory_bytes=memory, batch=batch), Proof(
-            capped=False,
-            smallest_cap_bytes=None,
-            on_card_bytes=on_card,
-            outside_cap_bytes=None,
-            points=points,
-        )
+        proof = Proof(capped=False, on_card_bytes=on_card, points=points)
+        return Recommendation(memory_bytes=memory, batch=batch), proof
 
     def _prove(self, cap: int, batch: int | None) -> tuple[list[Point], int | None]:
         self._say(f"Running it afresh in {format_size(cap)}.")

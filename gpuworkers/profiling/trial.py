@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import IO, Any
 
@@ -56,53 +57,46 @@ class Gauge:
             self._by_difference = max(self._by_difference, card.used - self._before[card.uuid])
 
 
+@dataclass
 class Trial:
-    def __init__(
-        self,
-        process: "subprocess.Popen[bytes]",
-        link: Connection,
-        output: IO[bytes],
-        gauge: Gauge,
-        limit: float,
-    ) -> None:
-        self.gauge = gauge
-        self.load_seconds = 0.0
-        self._process = process
-        self._link = link
-        self._output = output
-        self._limit = limit
+    process: "subprocess.Popen[bytes]"
+    link: Connection
+    output: IO[bytes]
+    gauge: Gauge
+    load_timeout: float
+    load_seconds: float = 0.0
 
     def load(self, boot: Boot) -> None:
         began = time.monotonic()
-        self._ask(boot, self._limit)
+        self._ask(boot, self.load_timeout)
         self.load_seconds = time.monotonic() - began
 
     def measure(self, workload: Workload) -> Point:
         """Raises TrialError, after which the process is gone."""
-        point: Point = self._ask(workload, self._limit + workload.seconds)
+        point: Point = self._ask(workload, self.load_timeout + workload.seconds)
         return point
 
     def _ask(self, question: Boot | Workload, patience: float) -> Any:
         deadline = time.monotonic() + patience
         with suppress(EOFError, ConnectionError):
-            self._link.send(question)
+            self.link.send(question)
             # The link cannot tell of an exit, since a forked grandchild may keep it open.
-            while not self._link.poll(SAMPLE_SECONDS) and self._process.poll() is None:
-                self.gauge.sample(self._process.pid)
+            while not self.link.poll(SAMPLE_SECONDS) and self.process.poll() is None:
+                self.gauge.sample(self.process.pid)
                 if time.monotonic() > deadline:
                     raise self._error(
-                        Failure(f"no answer within its `load_timeout`, {self._limit:g} s", False)
+                        Failure(f"no answer within its `load_timeout`, {self.load_timeout:g} s")
                     )
-            if self._link.poll():
-                answer = self._link.recv()
+            if self.link.poll():
+                answer = self.link.recv()
                 if isinstance(answer, Failure):
                     raise self._error(answer)
-                self.gauge.sample(self._process.pid)
+                self.gauge.sample(self.process.pid)
                 return answer
-        raise self._error(Failure(f"its process {describe_exit(self._process.wait())}", False))
+        raise self._error(Failure(f"its process {describe_exit(self.process.wait())}"))
 
     def _error(self, failure: Failure) -> TrialError:
-        descriptor = self._output.fileno()
+        descriptor = self.output.fileno()
         tail = os.pread(descriptor, _TAIL_BYTES, max(0, os.fstat(descriptor).st_size - _TAIL_BYTES))
         return TrialError(failure, "\n".join(tail.decode(errors="replace").splitlines()[-LAST_LINES:]))
 

@@ -6,8 +6,8 @@ from rich.console import Console
 from gpuworkers.broker.keys import side_queue
 from gpuworkers.broker.records import Holder
 from gpuworkers.broker.registry import Backlog, Note, RefusedSlot
+from gpuworkers.monitor.columns import Columns
 from gpuworkers.monitor.reasons import Situation, why_waiting
-from gpuworkers.monitor.terminal import table
 from gpuworkers.scheduling.accounting import Account, Card, Claim
 from gpuworkers.worker.delivery import throttled
 from tests.support.cards import GiB
@@ -76,7 +76,7 @@ def shown(view, width):
 def test_columns_that_do_not_fit_go_on_below_and_every_cell_stays_whole(width):
     name = "transcriber-1a2b@gpu-host-17.example"
     cells = [f"the-value-{number}" for number in range(9)]
-    text = shown(table(["Worker", *(f"Column {n}" for n in range(9))], [[name, *cells]]), width)
+    text = shown(Columns(["Worker", *(f"Column {n}" for n in range(9))], [[name, *cells]]), width)
     assert all(text.count(cell) == 1 for cell in cells)
     assert all(line.startswith(name) for line in text.splitlines() if "the-value" in line)
     assert (text.count(name) == 1) == (width == 200)
@@ -84,5 +84,5 @@ def test_columns_that_do_not_fit_go_on_below_and_every_cell_stays_whole(width):
 
 def test_only_the_sentences_wrap_and_no_cell_reaches_the_terminal_as_markup_or_an_escape():
     row = ["[red]shop.tasks.transcribe_long_audio", "\x1b[2J " + "word " * 30]
-    text = shown(table(["Task", "Reason"], [row], prose=True), 80)
+    text = shown(Columns(["Task", "Reason"], [row], prose=True), 80)
     assert row[0] in text and r"\x1b[2J" in text and text.count("word") == 30

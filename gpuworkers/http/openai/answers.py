@@ -1,6 +1,7 @@
 """Embeddings, transcripts and errors, in OpenAI's forms."""
 
 import base64
+import html
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,7 +12,7 @@ from starlette.responses import Response
 
 from ..errors import HttpError
 from ..json_values import dumps, json_response
-from .requests import Model, refusal
+from .requests import OpenAiModel, refusal
 
 TRANSCRIPT_FORMATS = ("json", "text", "verbose_json", "srt", "vtt")
 
@@ -32,7 +33,7 @@ def error_response(error: HttpError) -> Response:
     return json_response(error_body(error), 400 if error.status == 422 else error.status, headers)
 
 
-def embeddings(model: Model, values: Sequence[Any], *, as_base64: bool) -> Response:
+def embeddings(model: OpenAiModel, values: Sequence[Any], *, as_base64: bool) -> Response:
     data = [
         {"object": "embedding", "index": index, "embedding": _vector(model, value, as_base64)}
         for index, value in enumerate(values)
@@ -42,7 +43,7 @@ def embeddings(model: Model, values: Sequence[Any], *, as_base64: bool) -> Respo
     return json_response({"object": "list", "data": data, "model": model.name, "usage": usage})
 
 
-def _vector(model: Model, value: Any, as_base64: bool) -> Any:
+def _vector(model: OpenAiModel, value: Any, as_base64: bool) -> Any:
     with suppress(ValueError):
         vector = np.asarray(value)
         if vector.ndim == 1 and vector.dtype.kind in "biuf":
@@ -53,7 +54,7 @@ def _vector(model: Model, value: Any, as_base64: bool) -> Any:
 class Transcript:
     """Joins what a task yields or returns. Texts and lists add up, and of any other key the last counts."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: OpenAiModel) -> None:
         self._model = model
         self._texts: list[str] = []
         self._details: dict[str, Any] = {}
@@ -110,6 +111,6 @@ def _subtitles(segments: Sequence[_Segment], form: str) -> str:
     for number, each in enumerate(segments, 1):
         text = " ".join(each.text.split())  # An empty line would end the cue.
         if form == "vtt":
-            text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+            text = html.escape(text, quote=False)
         cues.append(f"{number}\n{stamp(each.start)} --> {stamp(each.end)}\n{text}\n\n")
     return "".join(cues)

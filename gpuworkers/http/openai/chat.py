@@ -9,8 +9,8 @@ import msgspec
 
 from ..errors import HttpError
 from ..json_values import dumps
-from ..served import Arguments
-from .requests import TOKEN_LIMITS, Model
+from ..served import CallArgs
+from .requests import TOKEN_LIMITS, OpenAiModel
 
 
 class _Usage(msgspec.Struct):
@@ -43,7 +43,7 @@ class _Choice:
 
 
 class Completion:
-    def __init__(self, model: Model, call: Arguments, *, streams: bool) -> None:
+    def __init__(self, model: OpenAiModel, call: CallArgs, *, streams: bool) -> None:
         self._served, self._streams = model.served, streams
         self._head = {
             "id": f"chatcmpl-{secrets.token_hex(12)}",

@@ -8,7 +8,7 @@ from ...errors import VariantError, suggest
 from ..errors import HttpError
 from ..json_values import dumps
 from ..limits import BYTES_A_CALL, EMBEDDING_INPUTS
-from ..served import Arguments, Catalog, ServedTask
+from ..served import CallArgs, Catalog, ServedTask
 from .parameters import INPUT_FIELDS, input_parameter
 
 PATHS = {
@@ -56,16 +56,13 @@ def refusal(field: str, message: str, code: str | None = None) -> HttpError:
 
 
 @dataclass(frozen=True)
-class Model:
+class OpenAiModel:
     """What a request's `model` names: a task, and perhaps one of its variants."""
 
     name: str
     served: ServedTask
     route: str
     variant: str | None
-
-    def takes(self, field: str) -> bool:
-        return field in self.served.parameters or self.served.other_keywords is not None
 
 
 def models_of(catalog: Catalog, route: str | None = None, *, for_tenant: bool) -> list[str]:
@@ -81,7 +78,7 @@ def models_of(catalog: Catalog, route: str | None = None, *, for_tenant: bool) -
     return found
 
 
-def find_model(catalog: Catalog, name: Any, route: str | None, tenant: str | None) -> Model:
+def find_model(catalog: Catalog, name: Any, route: str | None, tenant: str | None) -> OpenAiModel:
     def choices(near: str) -> str:
         return suggest(near, models_of(catalog, for_tenant=tenant is not None))
 
@@ -104,7 +101,7 @@ def find_model(catalog: Catalog, name: Any, route: str | None, tenant: str | Non
             raise _no_model(name, str(error)) from None
     if route not in (None, served.spec.openai):
         raise refusal("model", f"{served.name} is for {served.spec.openai}, and not for {route}.")
-    return Model(name, served, served.spec.openai, variant if has_variant else None)
+    return OpenAiModel(name, served, served.spec.openai, variant if has_variant else None)
 
 
 def _no_model(name: str, remedy: str) -> HttpError:
@@ -112,7 +109,7 @@ def _no_model(name: str, remedy: str) -> HttpError:
     return HttpError(404, message, argument="model", kind="model_not_found")
 
 
-def option(model: Model, fields: dict[str, Any], name: str, choices: tuple[Any, ...]) -> Any:
+def option(model: OpenAiModel, fields: dict[str, Any], name: str, choices: tuple[Any, ...]) -> Any:
     """A field about the answer's form, which the server sees to. The first choice is its default.
 
     It is taken out of `fields`, unless the task has a parameter for it.
@@ -123,7 +120,7 @@ def option(model: Model, fields: dict[str, Any], name: str, choices: tuple[Any, 
     return value
 
 
-def input_of(model: Model, fields: dict[str, Any]) -> Any:
+def input_of(model: OpenAiModel, fields: dict[str, Any]) -> Any:
     field = INPUT_FIELDS[model.route]
     if field not in fields:
         raise refusal(field, f"The request has no `{field}`.", "missing_required_parameter")
@@ -153,8 +150,8 @@ def weight(inputs: int, fields: dict[str, Any]) -> int:
 
 
 def calls_of(
-    model: Model, inputs: Iterable[Any], fields: dict[str, Any], tenant: str | None
-) -> list[Arguments]:
+    model: OpenAiModel, inputs: Iterable[Any], fields: dict[str, Any], tenant: str | None
+) -> list[CallArgs]:
     """A call for each input. `fields` has what is left once those that the server reads are taken out."""
     served, spec = model.served, model.served.spec
     assert spec is not None
@@ -166,8 +163,9 @@ def calls_of(
         assert spec.variant_by is not None
         shared[spec.variant_by] = served.as_given(spec.variant_by, model.variant)
         sources[spec.variant_by] = "model"
+    has_tools = bool(fields.get("tools") or fields.get("functions"))
     for field, value in fields.items():
-        if (name := _parameter_of(model, field, value, has_tools=_has_tools(fields))) is None:
+        if (name := _parameter_of(model, field, value, has_tools=has_tools)) is None:
             continue
         if field in _COUNTS and type(value) in (int, float) and value < 1:
             raise refusal(field, f"`{field}` must be 1 or more. Leave it out to get the model's default.")
@@ -187,11 +185,7 @@ def calls_of(
         raise
 
 
-def _has_tools(fields: dict[str, Any]) -> bool:
-    return bool(fields.get("tools") or fields.get("functions"))
-
-
-def _parameter_of(model: Model, field: str, value: Any, *, has_tools: bool) -> str | None:
+def _parameter_of(model: OpenAiModel, field: str, value: Any, *, has_tools: bool) -> str | None:
     """None for a field that asks for nothing."""
     is_answerable = field not in _UNANSWERABLE.get(model.route, ())
     for name in (field, *TOKEN_LIMITS) if field in TOKEN_LIMITS else (field,):
@@ -199,7 +193,7 @@ def _parameter_of(model: Model, field: str, value: Any, *, has_tools: bool) -> s
             return name
     if field in _BOOKKEEPING or (not has_tools and (field, value) in _MOOT_WITHOUT_TOOLS.items()):
         return None
-    if is_answerable and model.takes(field):
+    if is_answerable and model.served.other_keywords is not None:
         return field
     if value in _NEUTRAL[model.route].get(field, ()):
         return None

@@ -8,17 +8,26 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from ..arguments import argument_of, by_name, count_fields
+from ..arguments import argument_of, by_name, weight_of
 from ..errors import HttpError
 from ..forms import parse_multipart
-from ..json_values import count_values, dumps, json_or_text, json_response, loads
-from ..limits import BYTES_A_VALUE
+from ..json_values import dumps, json_or_text, json_response, json_weight, loads
 from ..request import Request, parsed
 from ..served import Catalog
-from ..streaming import live_stream
+from ..streaming import Events, live_stream
 from . import answers
 from .chat import Completion
-from .requests import Model, calls_of, find_model, input_of, models_of, option, refusal, texts_of, weight
+from .requests import (
+    OpenAiModel,
+    calls_of,
+    find_model,
+    input_of,
+    models_of,
+    option,
+    refusal,
+    texts_of,
+    weight,
+)
 
 Parts = AsyncGenerator[Any, None]
 _LIST_FIELDS = ("include", "keywords", "languages", "timestamp_granularities")
@@ -83,7 +92,7 @@ class OpenAiRoutes:
 async def _read_json(request: Request) -> tuple[dict[str, Any], int]:
     """The fields and their size. One that is null counts as left out."""
     body = await request.body()
-    request.share.take(BYTES_A_VALUE * await parsed(len(body), count_values, body))
+    request.share.take(await parsed(len(body), json_weight, body))
     if type(given := await parsed(len(body), loads, body)) is not dict:
         raise HttpError(400, "The body must be a JSON object.")
     return {name: value for name, value in given.items() if value is not None}, len(body)
@@ -95,11 +104,11 @@ async def _read_form(request: Request) -> dict[str, list[str | bytes]]:
         raise HttpError(415, "Send the file in a form, as multipart/form-data.")
     body = await request.body()
     fields = await parsed(len(body), parse_multipart, body, content_type)
-    request.share.take(BYTES_A_VALUE * count_fields(fields))
+    request.share.take(weight_of(fields))
     return by_name([(name.removesuffix("[]"), value) for name, value in fields])
 
 
-def _from_form(model: Model, name: str, values: list[str | bytes]) -> Any:
+def _from_form(model: OpenAiModel, name: str, values: list[str | bytes]) -> Any:
     if name == "file":
         if [*map(type, values)] != [bytes]:
             raise refusal("file", "`file` must be one file, and not text.")
@@ -117,14 +126,14 @@ async def _collect(parts: Parts, add: Callable[[Any], object]) -> None:
             add(part)
 
 
-async def _chunks(parts: Parts, completion: Completion, *, with_usage: bool) -> AsyncGenerator[bytes, None]:
+async def _chunks(parts: Parts, completion: Completion, *, with_usage: bool) -> Events:
     async with aclosing(parts):
         async for part in parts:
             yield b"".join(map(_event, completion.add(part)))
     yield b"".join(map(_event, completion.last_chunks(with_usage=with_usage))) + b"data: [DONE]\n\n"
 
 
-async def _deltas(parts: Parts, transcript: answers.Transcript) -> AsyncGenerator[bytes, None]:
+async def _deltas(parts: Parts, transcript: answers.Transcript) -> Events:
     async with aclosing(parts):
         async for part in parts:
             yield _event({"type": "transcript.text.delta", "delta": transcript.add(part)})
