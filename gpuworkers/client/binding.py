@@ -88,12 +88,13 @@ def inherited(options: CallOptions, spec: TaskSpec) -> CallOptions:
 def measure(spec: TaskSpec, args: Args, kwargs: Kwargs) -> tuple[str, str, float]:
     """A call's tenant, its variant and its cost. Raises VariantError, or PayloadError above `max_cost`."""
     tenant = variant = ""
+    row = spec.row(args, kwargs) if spec.is_measured else ()
     if spec.variant_by is not None:
-        variant = variant_digest(spec.variant_of(spec.row(args, kwargs), kwargs))
+        variant = variant_digest(spec.variant_of(row, kwargs))
     if spec.fair_by is not None:
-        text = str(spec.argument(spec.fair_by, args, kwargs))[:TENANT_CHARACTERS]
+        text = str(spec.argument(spec.fair_by, row, kwargs))[:TENANT_CHARACTERS]
         tenant = tenant_digest(text.encode(errors="backslashreplace").decode())
-    return tenant, variant, spec.cost_of(spec.row(args, kwargs)) if spec.cost else 0.0
+    return tenant, variant, spec.cost_of(row) if spec.cost else 0.0
 
 
 def checked_deadline(deadline: float | str | None) -> float | None:

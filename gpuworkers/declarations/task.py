@@ -229,21 +229,17 @@ class TaskSpec:
         """The name of a call's variant, or "" without `variant_by`. Raises VariantError."""
         if self.variant_by is None or self.variants is None:
             return ""
-        if self.variant_by in self.positional:
-            value = row[self.positional.index(self.variant_by)]
-        else:
-            value = (
-                row[-1]
-                if self.variant_by == self._keyword_column
-                else self.shared(keywords).get(self.variant_by)
-            )
-        return self.variants.checked_name(value)
+        return self.variants.checked_name(self.argument(self.variant_by, row, keywords))
 
-    def argument(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+    def argument(self, name: str, row: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
         """One call's value of a parameter. May raise TypeError."""
-        bound = self.signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        return bound.arguments[name]
+        if name in self.positional:
+            return row[self.positional.index(name)]
+        if name == self._keyword_column:
+            return row[-1]
+        if (value := keywords.get(name, self.keyword_only[name].default)) is Parameter.empty:
+            raise TypeError(f"{self.name} is missing a required argument: {name!r}")
+        return value
 
     def prepared(self, model: object, row: tuple[Any, ...], shared: Mapping[str, Any]) -> tuple[Any, ...]:
         """`row` after the `prepare` step."""

@@ -138,7 +138,8 @@ class CeleryIntake(Intake):
         call.key, call.names = spec.batch_key(spec.keywords(kwargs)) if kwargs else "", ()
         if spec.variant_by is not None:  # A sender with no GpuPool does not say, and its call may be wrong.
             with suppress(TypeError):
-                call.variant = variant_digest(str(spec.argument(spec.variant_by, args, kwargs)))
+                named = spec.argument(spec.variant_by, spec.row(args, kwargs), kwargs)
+                call.variant = variant_digest(str(named))
         call.attempts, call.lost_leases, call.payload = stored.attempts, stored.lost_leases, headers.payload
         require_sendable(call)
         expires = request.expires.astimezone(UTC).timestamp() + clock_offset if request.expires else math.inf
