@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..media.database import Database
+from ..media.database import Database, as_id
 from ..media.results import Box
 from ..sources import MediaError, display_name
 
@@ -76,7 +76,7 @@ class Catalog:
             self._database.close()
 
     def find(self, id: int | None) -> Entry | None:
-        found = self._entries("WHERE entries.id = ?", [id]) if id is not None and id < 2**63 else []
+        found = self._entries("WHERE entries.id = ?", [as_id(id)]) if id is not None else []
         return found[0] if found else None
 
     def entry(self, id: int) -> Entry:

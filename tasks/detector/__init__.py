@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..vision.runtime import Runtime, needs_extra
+from ..vision.runtime import load_model
 from .labels import LabelError
 from .results import DEFAULT_THRESHOLD, LABELS, Detection, Detections
 
@@ -17,11 +17,5 @@ __all__ = ["DEFAULT_THRESHOLD", "LABELS", "Detection", "Detections", "LabelError
 
 
 def load(slot: Slot) -> Detector:
-    with needs_extra(slot.framework):
-        runtime = Runtime.start("detector", slot)
-        from .model import Detector
-
-        detector = Detector(runtime)
-    if runtime.backend.on_gpu:
-        detector.warm_up()
+    detector: Detector = load_model("detector", f"{__name__}.model:Detector", slot)
     return detector

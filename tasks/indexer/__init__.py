@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..vision.runtime import Runtime, needs_extra
+from ..vision.runtime import load_model
 
 if TYPE_CHECKING:
     from gpuworkers import Slot
@@ -15,11 +15,5 @@ __all__ = ["load"]
 
 
 def load(slot: Slot) -> Indexer:
-    with needs_extra(slot.framework):
-        runtime = Runtime.start("indexer", slot)
-        from .model import Indexer
-
-        indexer = Indexer(runtime)
-    if runtime.backend.on_gpu:
-        indexer.warm_up()
+    indexer: Indexer = load_model("indexer", f"{__name__}.model:Indexer", slot)
     return indexer

@@ -21,6 +21,11 @@ class IndexFileError(GpuWorkersError):
     """The index file cannot be used. The message gives the cause and the remedy."""
 
 
+def as_id(entry: int) -> int:
+    """SQLite refuses a number past 64 bits, and no entry has the id 0."""
+    return int(entry) if 0 < entry < 2**63 else 0
+
+
 class Database:
     """One connection to an index file, for one thread at a time. Opening changes no file that holds data."""
 

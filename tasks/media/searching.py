@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .blocks import Block, as_matrix, load_blocks
-from .database import Database
+from .database import Database, as_id
 from .ranking import Scored, Stretch, best_rows, best_stretches
 from .results import Hit, Moment
 from .schema import BLOCK_IDS
@@ -27,7 +27,6 @@ _MIN_GAP_SECONDS = 3.0
 _GAP_TICKS = 2.5
 """A moment goes on past one sampled frame that does not match."""
 _THREADS = min(8, os.cpu_count() or 1)
-_MAX_ID = 2**63 - 1
 
 
 class Searcher:
@@ -74,7 +73,7 @@ class Searcher:
         return [label for (label,) in self._database.rows(query)]
 
     def vector(self, entry: int) -> NDArray[np.float32] | None:
-        found = self._database.rows("SELECT vector FROM entries WHERE id = ?", [_as_id(entry)])
+        found = self._database.rows("SELECT vector FROM entries WHERE id = ?", [as_id(entry)])
         return as_matrix(found[0])[0] if found else None
 
     def _by_vector(
@@ -179,8 +178,3 @@ def _as_columns(rows: Sequence[tuple[int, int, float | None, float]]) -> Scored:
     ids, files, times, scores = table[table[:, 0].argsort()].T
     doubts = np.zeros(len(rows), np.float32)
     return Scored(ids.astype(np.int64), files.astype(np.int64), times, scores.astype(np.float32), doubts)
-
-
-def _as_id(entry: int) -> int:
-    """SQLite refuses a number past 64 bits, and no entry has the id 0."""
-    return int(entry) if 0 < entry <= _MAX_ID else 0

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from gpuworkers import ConfigError
 
-from ..vision.runtime import Runtime, needs_extra
+from ..vision.runtime import load_model
 
 if TYPE_CHECKING:
     from gpuworkers import Slot
@@ -19,13 +19,7 @@ MAX_CHARACTERS = 1000
 
 
 def load(slot: Slot) -> Siglip:
-    with needs_extra(slot.framework):
-        runtime = Runtime.start("siglip", slot)
-        from .model import Siglip
-
-        siglip = Siglip(runtime)
-    if runtime.backend.on_gpu:
-        siglip.warm_up()
+    siglip: Siglip = load_model("siglip", f"{__name__}.model:Siglip", slot)
     return siglip
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
 from gpuworkers import GpuWorkersError
 
@@ -39,6 +40,16 @@ class Runtime:
     @property
     def dtype(self) -> str:
         return "float16" if self.gpu_shortcuts else "float32"
+
+
+def load_model(name: str, model_class: str, slot: Slot) -> Any:
+    """The class is given as "module:Name", since it can be imported only once Keras has its backend."""
+    with needs_extra(slot.framework):
+        runtime = Runtime.start(name, slot)
+        model = resolve_name(model_class)(runtime)
+    if runtime.backend.on_gpu:
+        model.warm_up()
+    return model
 
 
 @contextmanager
