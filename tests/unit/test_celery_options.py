@@ -14,7 +14,8 @@ from celery.bin.worker import worker
 from celery.utils.dispatch import Signal
 
 from gpuworkers import GpuPool
-from gpuworkers.bridge.worker.differences import AS_UNDER_PREFORK, DIFFERENCES, differences_in_use
+from gpuworkers.bridge.worker.differences import DIFFERENCES, differences_in_use
+from tests.support.celery_names import AS_UNDER_PREFORK
 
 PAGE = Path(__file__).parents[2] / "docs" / "reference" / "celery.md"
 KINDS = ("options", "settings", "flags", "signals")

@@ -6,9 +6,10 @@ import pytest
 from celery import Celery, Task
 
 from gpuworkers import ConfigError, GpuPool
-from gpuworkers.bridge.worker.differences import AS_UNDER_PREFORK, DIFFERENCES
+from gpuworkers.bridge.worker.differences import DIFFERENCES
 from gpuworkers.settings.option_names import MODEL_OPTIONS, TASK_OPTIONS, check_task_options
 from gpuworkers.settings.schema import MODEL_KEYS
+from tests.support.celery_names import AS_UNDER_PREFORK
 
 
 @pytest.fixture
