@@ -43,7 +43,7 @@ class LedgerSnapshot:
 
 
 @dataclass(frozen=True)
-class Entry:
+class LedgerEntry:
     """What to write. Nothing, by default."""
 
     granted: bool = False
@@ -82,9 +82,9 @@ class Ledger:
         holder: str,
         model: str | None,
         cards: Sequence[str],
-        decide: Callable[[LedgerSnapshot], Entry],
+        decide: Callable[[LedgerSnapshot], LedgerEntry],
         show: Callable[[dict[str, Claim]], None],
-    ) -> Entry:
+    ) -> LedgerEntry:
         """Write what `decide` makes of a snapshot, in one atomic step with reading them.
 
         If these cards, the line, the drains or the model's replicas change in between, it is asked again.
@@ -99,7 +99,7 @@ class Ledger:
                 slots = [self._keys("slots", card) for card in cards]
                 transaction.watch(line, replicas, traces, self._keys("drains"), *slots)
                 if not transaction.exists(traces):  # With no lease, nobody would ever free the slot.
-                    return Entry()
+                    return LedgerEntry()
                 snapshot = self._snapshot(holder, replicas, cards)
                 entry = decide(snapshot)
                 show(entry.claims)

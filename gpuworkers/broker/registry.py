@@ -37,7 +37,7 @@ class Renewed:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class RoutingSnapshot:
     workers: list[Capacity]
     shared_waiting: int
     members: int
@@ -135,14 +135,14 @@ class Registry:
         soon_ms = (self._broker.now() + 0.7 * lease) * 1000
         return any(expiry and expiry < soon_ms for expiry in expiries)
 
-    def snapshot(self, model: str) -> Snapshot:
+    def snapshot(self, model: str) -> RoutingSnapshot:
         shared = self._keys.lists(shared_queue(model))[0]
         members, waiting, note, routes = self._broker.run("routes", model, shared, ROUTES_SAMPLED)
         workers = []
         for entry, length in zip(routes[::2], routes[1::2], strict=True):
             queue, batch, rate, running = json.loads(entry)[:4]
             workers.append(Capacity(queue, batch, rate, running, length))
-        return Snapshot(workers, waiting, members, note.decode())
+        return RoutingSnapshot(workers, waiting, members, note.decode())
 
     def backlog(self, model: str, extra_queues: Sequence[str] = ()) -> Backlog:
         shared = shared_queue(model)

@@ -8,7 +8,7 @@ from contextlib import suppress
 import msgspec
 
 from ..scheduling.figures import Figures
-from ..scheduling.traffic import KEPT_SECONDS, STEP_SECONDS, Step, is_traffic
+from ..scheduling.traffic import KEPT_SECONDS, STEP_SECONDS, TrafficStep, is_traffic
 from .connection import REDIS_ERRORS, Broker
 
 MOST_ERROR_KINDS = 10
@@ -43,12 +43,12 @@ class Totals:
         stored = self._broker.redis.hgetall(self._broker.keys("totals", model))
         return {name.decode(): float(value) for name, value in stored.items()}
 
-    def steps(self, model: str, now: float, seconds: float) -> list[Step]:
+    def steps(self, model: str, now: float, seconds: float) -> list[TrafficStep]:
         """Those of the last `seconds`, oldest first, and then the one that is under way."""
         numbers = range(int((now - seconds) // STEP_SECONDS), int(now // STEP_SECONDS) + 1)
         stored = self._broker.redis.mget([self._broker.keys("traffic", f"{model}:{n}") for n in numbers])
         return [
-            Step(min(STEP_SECONDS, now - number * STEP_SECONDS), json.loads(text or "{}"))
+            TrafficStep(min(STEP_SECONDS, now - number * STEP_SECONDS), json.loads(text or "{}"))
             for number, text in zip(numbers, stored, strict=True)
         ]
 

@@ -15,7 +15,7 @@ import msgspec
 from ..broker.records import Holder
 from ..broker.registry import Registry
 from ..runtime import Runtime
-from ..scheduling.deadlocks import Deadlock, Worker, find_deadlocks
+from ..scheduling.deadlocks import Deadlock, WorkerWaits, find_deadlocks
 
 KEPT_SECONDS = 10
 CONFIRMATIONS = 2
@@ -85,10 +85,10 @@ class DeadlockWatch:
         """Each host keeps a parked worker, even of a model that has all the replicas that it may have."""
         return model not in self._runtime.models or replicas[model] < self._runtime.model(model).replicas.max
 
-    def _worker(self, holder: Holder, waits: _Waits, replicas: int) -> Worker:
+    def _worker(self, holder: Holder, waits: _Waits, replicas: int) -> WorkerWaits:
         has_slot = _has_slot(holder)
         is_spare = holder.min_replicas is not None and replicas > holder.min_replicas
-        return Worker(
+        return WorkerWaits(
             id=holder.id,
             model=self._model_of(holder),
             size=holder.slot_size,

@@ -13,7 +13,7 @@ from ..devices.inventory import Inventory
 from ..errors import ConfigError, GpuWorkersError
 from ..runtime import Runtime
 from ..scheduling.accounting import Card
-from ..scheduling.draining import Worker, stranded
+from ..scheduling.draining import WorkerCards, stranded
 from .evacuation import Evacuation
 
 POLL_SECONDS = 0.2
@@ -39,7 +39,7 @@ class Drainer:
 
     def stranded_models(self) -> list[str]:
         workers = [
-            Worker(
+            WorkerCards(
                 model=self._broker.keys.qualified(each.namespace, each.model),
                 size=each.slot_size,
                 cards=frozenset(card.uuid for card in each.cards),

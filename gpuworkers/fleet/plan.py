@@ -1,10 +1,10 @@
 """What `up` starts, and where."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..scheduling.accounting import Account, no_room
-from ..scheduling.placement import Cards, Replica, arrange, with_replica
+from ..scheduling.placement import Cards, ReplicaSpec, arrange, with_replica
 from ..settings.schema import ModelSettings
 
 
@@ -48,7 +48,7 @@ def make_plan(
     models = [model for model in models if model not in on_cpu]
     wanted = [each for model in models for each in _replicas(model, accounts, allowed[model.name], running)]
     on_demand = [
-        replica_of(model, allowed[model.name])
+        ReplicaSpec.of(model, allowed[model.name])
         for model in models
         if model.replicas.max and not model.replicas.start
     ]
@@ -77,10 +77,6 @@ def make_plan(
     return Plan(accounts, placements, shortfalls)
 
 
-def replica_of(model: ModelSettings, allowed: Iterable[str]) -> Replica:
-    return Replica(model.name, model.size, frozenset(allowed), model.cards)
-
-
 def per_gpu_sets(
     model: ModelSettings, accounts: Sequence[Account], allowed: Collection[str]
 ) -> list[Sequence[Account]]:
@@ -100,7 +96,7 @@ def uuids_of(cards: Sequence[Account]) -> Cards:
 
 def _replicas(
     model: ModelSettings, accounts: Sequence[Account], allowed: Sequence[str], running: Mapping[str, int]
-) -> list[tuple[ModelSettings, Replica, bool]]:
+) -> list[tuple[ModelSettings, ReplicaSpec, bool]]:
     """Each replica to start, and whether it is one that the model must have."""
     bounds = model.replicas
     if bounds.per_gpu and accounts:
@@ -108,6 +104,8 @@ def _replicas(
         # A drained card has no replica, unless that leaves none at all, which is then a shortfall.
         sets = [cards for cards in sets if not any(each.drained for each in cards)] or sets[:1]
         vacant = [uuids_of(cards) for cards in sets if is_vacant(cards, model)]
-        return [(model, replica_of(model, cards), bounds.min > 0) for cards in vacant]
+        return [(model, ReplicaSpec.of(model, cards), bounds.min > 0) for cards in vacant]
     first = 0 if bounds.per_gpu else running.get(model.name, 0)
-    return [(model, replica_of(model, allowed), number < bounds.min) for number in range(first, bounds.start)]
+    return [
+        (model, ReplicaSpec.of(model, allowed), number < bounds.min) for number in range(first, bounds.start)
+    ]

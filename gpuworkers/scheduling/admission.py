@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from .accounting import Account, Claim
-from .placement import Replica, choose
+from .placement import ReplicaSpec, choose
 
 MIN_STAY_SECONDS = 1.0
 BUSY_STAYS = 3
@@ -69,11 +69,11 @@ def admit(
     accounts: Sequence[Account],
     line: Sequence[Ticket],
     residents: Mapping[str, Resident],
-    expected: Sequence[Replica] = (),
+    expected: Sequence[ReplicaSpec] = (),
 ) -> list[Account]:
     """The cards that `ticket` gets now: `count` of them, or none. It leaves room for `expected` if it can."""
     expected = () if ticket.extra else expected  # An extra replica gives way to them.
-    replica = Replica(ticket.name, ticket.size, frozenset(ticket.cards), ticket.count)
+    replica = ReplicaSpec(ticket.name, ticket.size, frozenset(ticket.cards), ticket.count)
     preferred = (ticket.prefer or "").split(",")
     return choose(_open_to(ticket, accounts, line, residents), replica, expected, preferred)
 

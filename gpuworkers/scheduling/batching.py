@@ -24,7 +24,7 @@ LIKE_COST_RATIO = 2
 """The costliest item of a batch costs at most this many times the cheapest, which is padded to match it."""
 
 
-class Call(Protocol):
+class Batchable(Protocol):
     @property
     def key(self) -> Hashable:
         """Equal for calls that may share a batch."""
@@ -38,7 +38,7 @@ class Call(Protocol):
         """That of its costliest item, or 0 for a task with no `cost`."""
 
 
-C = TypeVar("C", bound=Call)
+C = TypeVar("C", bound=Batchable)
 Budget = Callable[[int, float], bool]
 """Whether so many items, the costliest of which costs so much, are within `max_cost`."""
 
@@ -62,7 +62,7 @@ def next_batch(waiting: Sequence[C], limit: int, budget: Budget | None = None) -
     return batch
 
 
-def has_room(batch: Sequence[Call], limit: int, budget: Budget | None = None) -> bool:
+def has_room(batch: Sequence[Batchable], limit: int, budget: Budget | None = None) -> bool:
     """Whether one more item like these could join them."""
     items = sum(call.items for call in batch)
     return items < limit and (budget is None or budget(items + 1, max(call.cost for call in batch)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
-class Worker:
+class WorkerWaits:
     id: str
     model: str
     size: int = 0
@@ -29,7 +29,7 @@ class Worker:
 
 @dataclass(frozen=True)
 class Deadlock:
-    cycle: tuple[Worker, ...]
+    cycle: tuple[WorkerWaits, ...]
     """Each keeps the one before it waiting. The first one's call is to fail."""
     models: tuple[str, ...]
     """For each of those, the model that it waits for: the next one's, or one that cannot fit beside that."""
@@ -37,7 +37,7 @@ class Deadlock:
     """The cycle's workers, and all others that must be stuck for it to hold, such as their replicas."""
 
 
-def find_deadlocks(workers: Sequence[Worker], room: Mapping[str, int]) -> list[Deadlock]:
+def find_deadlocks(workers: Sequence[WorkerWaits], room: Mapping[str, int]) -> list[Deadlock]:
     """`room` is what each card has for slots in all. Those that only wait behind a cycle are in none.
 
     The call to fail is the one that its deadline would fail first, since its task may have an answer for
@@ -58,8 +58,8 @@ def find_deadlocks(workers: Sequence[Worker], room: Mapping[str, int]) -> list[D
 
 
 def _edges(
-    worker: Worker, workers: Sequence[Worker], stuck: Set[str], room: Mapping[str, int]
-) -> list[tuple[str, Worker]]:
+    worker: WorkerWaits, workers: Sequence[WorkerWaits], stuck: Set[str], room: Mapping[str, int]
+) -> list[tuple[str, WorkerWaits]]:
     """Each model that keeps it stuck, with each of that model's blockers."""
     blockers = {model: _blockers(model, workers, stuck, room) for model in worker.waits}
     if worker.takes_turns and not all(blockers.values()):
@@ -68,8 +68,8 @@ def _edges(
 
 
 def _blockers(
-    model: str, workers: Sequence[Worker], stuck: Set[str], room: Mapping[str, int]
-) -> list[Worker]:
+    model: str, workers: Sequence[WorkerWaits], stuck: Set[str], room: Mapping[str, int]
+) -> list[WorkerWaits]:
     """The stuck workers that keep `model` from answering. There are none if it may yet answer."""
     own = [worker for worker in workers if worker.model == model]
     if any(worker.id not in stuck and (worker.has_slot or not worker.refused) for worker in own):
@@ -89,7 +89,9 @@ def _blockers(
     return blockers
 
 
-def _cycle_from(first: Worker, edges: Mapping[str, Sequence[tuple[str, Worker]]]) -> Deadlock | None:
+def _cycle_from(
+    first: WorkerWaits, edges: Mapping[str, Sequence[tuple[str, WorkerWaits]]]
+) -> Deadlock | None:
     seen = {first.id}
     paths, shortest = [Deadlock((first,), (), seen)], None
     for path in paths:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from .accounting import Account
-from .placement import Replica, arrange
+from .placement import ReplicaSpec, arrange
 
 
 @dataclass(frozen=True, kw_only=True)
-class Worker:
+class WorkerCards:
     model: str
     size: int
     cards: frozenset[str]
@@ -33,7 +33,9 @@ def may_find_room(accounts: Sequence[Account], name: str, holder: str) -> bool:
     )
 
 
-def stranded(workers: Sequence[Worker], accounts: Sequence[Account], leaving: frozenset[str]) -> list[str]:
+def stranded(
+    workers: Sequence[WorkerCards], accounts: Sequence[Account], leaving: frozenset[str]
+) -> list[str]:
     """The models that use the cards in `leaving`, and would have neither a replica nor room for one.
 
     A model that may be parked gives way to one that needs its room, so its slots count as free. So do
@@ -63,11 +65,11 @@ def stranded(workers: Sequence[Worker], accounts: Sequence[Account], leaving: fr
     return [name for name in affected if name not in replicas or name in crowded_out]
 
 
-def _by_host(name: str, workers: Sequence[Worker]) -> list[Replica]:
+def _by_host(name: str, workers: Sequence[WorkerCards]) -> list[ReplicaSpec]:
     """What each worker of the model would ask of its own host."""
-    return [Replica(name, each.size, each.allowed, each.count) for each in workers if each.model == name]
+    return [ReplicaSpec(name, each.size, each.allowed, each.count) for each in workers if each.model == name]
 
 
-def _anywhere(options: Sequence[Replica]) -> Replica:
+def _anywhere(options: Sequence[ReplicaSpec]) -> ReplicaSpec:
     cards = frozenset(card for each in options for card in each.cards)
     return replace(max(options, key=lambda each: each.size), cards=cards)

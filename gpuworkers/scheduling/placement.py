@@ -1,9 +1,10 @@
 """Which cards a replica goes on: the least loaded, unless that would leave a larger model with no room."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from ..settings.schema import ModelSettings
 from .accounting import Account, Claim
 
 SEARCH_STEPS = 200_000
@@ -13,7 +14,9 @@ SPREAD_SEARCH_STEPS = 5_000
 
 
 @dataclass(frozen=True)
-class Replica:
+class ReplicaSpec:
+    """What one replica of a model needs of the cards."""
+
     name: str
     size: int
     cards: frozenset[str]
@@ -21,13 +24,20 @@ class Replica:
     count: int = 1
     """It needs `size` on this many of them."""
 
+    @classmethod
+    def of(cls, model: ModelSettings, allowed: Iterable[str]) -> "ReplicaSpec":
+        return cls(model.name, model.size, frozenset(allowed), model.cards)
+
 
 Cards = tuple[str, ...]
 """The UUIDs of one replica's cards: as many as it needs, or none."""
 
 
 def choose(
-    accounts: Sequence[Account], replica: Replica, expected: Sequence[Replica], preferred: Collection[str]
+    accounts: Sequence[Account],
+    replica: ReplicaSpec,
+    expected: Sequence[ReplicaSpec],
+    preferred: Collection[str],
 ) -> list[Account]:
     """The best cards for one more replica, in the order of their indices. None, if too few have room."""
     chosen: list[str] = []
@@ -41,7 +51,7 @@ def choose(
     return sorted((each for each in accounts if each.card.uuid in chosen), key=lambda each: each.card.index)
 
 
-def with_replica(accounts: Sequence[Account], replica: Replica, cards: Collection[str]) -> list[Account]:
+def with_replica(accounts: Sequence[Account], replica: ReplicaSpec, cards: Collection[str]) -> list[Account]:
     """The accounts as they will be once `replica` has its slots on `cards`."""
     claim = Claim(holder="planned", name=replica.name, size=replica.size, held=0)
     return [
@@ -50,7 +60,7 @@ def with_replica(accounts: Sequence[Account], replica: Replica, cards: Collectio
 
 
 def rank(
-    accounts: Sequence[Account], name: str, size: int, expected: Sequence[Replica] = ()
+    accounts: Sequence[Account], name: str, size: int, expected: Sequence[ReplicaSpec] = ()
 ) -> list[Account]:
     """The cards that have room for one more slot, best first.
 
@@ -64,7 +74,7 @@ def rank(
         if not absent:
             return 0
         search = _Search(accounts, absent)
-        search.put(Replica(name, size, frozenset()), (account.card.uuid,), +1)
+        search.put(ReplicaSpec(name, size, frozenset()), (account.card.uuid,), +1)
         placed = zip(absent, search.greedy(), strict=True)
         return sum(each.size * each.count for each, cards in placed if not cards)
 
@@ -76,7 +86,7 @@ def rank(
 
 
 def arrange(
-    accounts: Sequence[Account], replicas: Sequence[Replica], on_demand: Sequence[Replica] = ()
+    accounts: Sequence[Account], replicas: Sequence[ReplicaSpec], on_demand: Sequence[ReplicaSpec] = ()
 ) -> list[Cards]:
     """The cards of each replica. Where they cannot all fit, the largest go first and the rest get none.
 
@@ -90,7 +100,7 @@ def arrange(
 
 
 def _arranged(
-    accounts: Sequence[Account], replicas: Sequence[Replica], idle: Replica | None = None
+    accounts: Sequence[Account], replicas: Sequence[ReplicaSpec], idle: ReplicaSpec | None = None
 ) -> list[Cards]:
     def place(number: int) -> tuple[bool, int]:
         has_a_choice = len(replicas[number].cards) > replicas[number].count
@@ -104,7 +114,7 @@ def _arranged(
     return [cards[i] for i in range(len(replicas))]
 
 
-def _largest_first(replica: Replica) -> int:
+def _largest_first(replica: ReplicaSpec) -> int:
     return -replica.size * replica.count
 
 
@@ -114,10 +124,10 @@ class _Search:
     def __init__(
         self,
         accounts: Sequence[Account],
-        replicas: Sequence[Replica],
+        replicas: Sequence[ReplicaSpec],
         *,
         spread: bool = False,
-        idle: Replica | None = None,
+        idle: ReplicaSpec | None = None,
     ) -> None:
         """`idle` takes room, and adds no load."""
         self._replicas, self._spread, self._idle = replicas, spread, idle
@@ -157,7 +167,7 @@ class _Search:
             self.put(replica, found[-1], +1)
         return found
 
-    def put(self, replica: Replica, cards: Cards, sign: int) -> None:
+    def put(self, replica: ReplicaSpec, cards: Cards, sign: int) -> None:
         for uuid in cards:
             self._free[uuid] -= sign * self._accounts[uuid].taken_by(replica.size)
             self._placed[replica.name, uuid] += sign
@@ -176,7 +186,7 @@ class _Search:
                 tried.add(likeness)
                 yield from ((uuid, *rest) for rest in self._unlike_sets(choices[place + 1 :], count - 1))
 
-    def _choices(self, replica: Replica) -> list[str]:
+    def _choices(self, replica: ReplicaSpec) -> list[str]:
         def cost(uuid: str) -> tuple[int, ...]:
             return self._placed[replica.name, uuid], self._slots[uuid] * self._spread, self._free[uuid]
 

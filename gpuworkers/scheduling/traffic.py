@@ -17,7 +17,7 @@ _LATENCY = "latency:"
 
 
 @dataclass(frozen=True)
-class Step:
+class TrafficStep:
     seconds: float
     counts: Mapping[str, float]
     """By how much the model's totals grew in it."""
@@ -36,17 +36,17 @@ def is_traffic(total: str) -> bool:
     return total in ("items", "failures") or total.startswith(_LATENCY)
 
 
-def present(steps: Sequence[Step]) -> Traffic:
+def present(steps: Sequence[TrafficStep]) -> Traffic:
     """`steps` end with the one that is under way."""
     return _traffic(steps[-1 - RATE_SECONDS // STEP_SECONDS :], steps[-1 - LATENCY_SECONDS // STEP_SECONDS :])
 
 
-def history(steps: Sequence[Step]) -> list[Traffic]:
+def history(steps: Sequence[TrafficStep]) -> list[Traffic]:
     """Of each step that is over."""
     return [_traffic([step], [step]) for step in steps[:-1]]
 
 
-def _traffic(for_rates: Sequence[Step], for_latency: Sequence[Step]) -> Traffic:
+def _traffic(for_rates: Sequence[TrafficStep], for_latency: Sequence[TrafficStep]) -> Traffic:
     def rate(name: str) -> float:
         return sum(step.counts.get(name, 0) for step in for_rates) / sum(step.seconds for step in for_rates)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
-from ..broker.ledger import Entry, Ledger, LedgerSnapshot
+from ..broker.ledger import Ledger, LedgerEntry, LedgerSnapshot
 from ..broker.registry import Registry
 from ..devices.host_ledger import Holding, HostFile
 from ..devices.inventory import Inventory
@@ -19,7 +19,7 @@ from ..scheduling.admission import Ticket, admit, awaited, evict
 from ..scheduling.excess import shortfall
 from ..settings.schema import ModelSettings
 from .request import SlotRequest
-from .watch import Watch
+from .watch import MemoryWatch
 
 POLL_SECONDS = 0.1
 RELEASE_LAG_SECONDS = 1.0
@@ -55,7 +55,7 @@ class Booking:
         self.granted = False
         self.refusal: str | None = None
         """Why it is waiting, with the sums."""
-        self.watch = Watch(inventory, ())
+        self.watch = MemoryWatch(inventory, ())
         """Of the process that uses the slots, or of the next one."""
         self._holder = holder
         self._inventory = inventory
@@ -110,13 +110,13 @@ class Booking:
         answer = Answer.NOT_YET
         chosen: list[Account] = []
 
-        def decide(snapshot: LedgerSnapshot) -> Entry:
+        def decide(snapshot: LedgerSnapshot) -> LedgerEntry:
             nonlocal answer, chosen
             in_service = tuple(card for card in ticket.cards if card not in snapshot.drained)
-            waiting = Entry(wait=replace(ticket, cards=in_service) if wait else None)
+            waiting = LedgerEntry(wait=replace(ticket, cards=in_service) if wait else None)
             if at_most is not None and snapshot.replicas >= at_most:
                 answer = Answer.NOT_NEEDED
-                return Entry()
+                return LedgerEntry()
             if snapshot.in_grace and (request.cards or at_most is not None):
                 answer = Answer.NOT_YET
                 return waiting
@@ -125,7 +125,7 @@ class Booking:
             if chosen or not request.cards:
                 answer = Answer.GRANTED
                 claims = {each.card.uuid: request.claim(self._holder, each) for each in chosen}
-                return Entry(granted=True, claims=claims)
+                return LedgerEntry(granted=True, claims=claims)
             answer = Answer.NO_ROOM
             self.refusal = request.refusal(accounts)
             self._neighbours = [claim.holder for account in accounts for claim in account.claims]
@@ -137,7 +137,7 @@ class Booking:
             if waiting.wait is None:
                 return waiting
             awaits = self._still_awaited(awaited(ticket, accounts, snapshot.residents))
-            return Entry(wait=replace(waiting.wait, awaits=awaits))
+            return LedgerEntry(wait=replace(waiting.wait, awaits=awaits))
 
         with self._changing():
             entry = self._reserve(request.cards, decide)
@@ -225,7 +225,7 @@ class Booking:
             return True
         refused = False
 
-        def decide(snapshot: LedgerSnapshot) -> Entry:
+        def decide(snapshot: LedgerSnapshot) -> LedgerEntry:
             nonlocal refused
             refused = (
                 self.request.most_replicas is not None and snapshot.replicas >= self.request.most_replicas
@@ -235,7 +235,7 @@ class Booking:
                 refused |= with_mine.free < 0
             # In the grace period everything is as it was, and nobody new can have taken the room.
             refused &= not snapshot.in_grace
-            return Entry() if refused else Entry(granted=True, claims=self._claims)
+            return LedgerEntry() if refused else LedgerEntry(granted=True, claims=self._claims)
 
         with self._changing():
             self._reserve(list(self._claims), decide)
@@ -246,7 +246,7 @@ class Booking:
         request = self.request.sized_for(model)
         refusal: str | None = None
 
-        def decide(snapshot: LedgerSnapshot) -> Entry:
+        def decide(snapshot: LedgerSnapshot) -> LedgerEntry:
             nonlocal refusal
             refusal, accounts = None, self._accounts(snapshot.claims)
             for account in accounts:
@@ -254,7 +254,7 @@ class Booking:
                     mine = replace(self._claims[account.card.uuid], size=0, name="")
                     beside = replace(account, claims=(*account.claims, mine))
                     refusal = no_room(request.name, request.memory, request.overhead, [beside])
-            return Entry() if refusal else Entry(claims=claims)
+            return LedgerEntry() if refusal else LedgerEntry(claims=claims)
 
         with self._changing():
             claims = {card: request.resized(claim) for card, claim in self._claims.items()}
@@ -312,8 +312,8 @@ class Booking:
     def _show(self, wanted: dict[str, Claim]) -> None:
         self._host_file.show({self._holder: Holding(self._claims | wanted, self._waiting)})
 
-    def _reserve(self, cards: Sequence[str], decide: Callable[[LedgerSnapshot], Entry]) -> Entry:
-        entry = Entry()
+    def _reserve(self, cards: Sequence[str], decide: Callable[[LedgerSnapshot], LedgerEntry]) -> LedgerEntry:
+        entry = LedgerEntry()
         try:
             entry = self._ledger.reserve(self._holder, self.request.model, cards, decide, self._show)
         finally:
@@ -339,4 +339,4 @@ class Booking:
         ]
 
     def _watch_afresh(self) -> None:
-        self.watch = Watch(self._inventory, self.cards, self.watch)
+        self.watch = MemoryWatch(self._inventory, self.cards, self.watch)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ..scheduling.accounting import Account, Claim, no_room
 from ..scheduling.admission import Ticket
-from ..scheduling.placement import Replica
+from ..scheduling.placement import ReplicaSpec
 from ..settings.schema import ModelSettings
 
 
@@ -25,7 +25,7 @@ class SlotRequest:
     """A lapsed slot is not taken back once others have made up this many."""
     enforce: bool = False
     """Whether its holder ends a process that outgrows the slot."""
-    expected: Sequence[Replica] = ()
+    expected: Sequence[ReplicaSpec] = ()
     """One of each of the app's other models. If it can, it leaves room for those that are not loaded."""
 
     @property

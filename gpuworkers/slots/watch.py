@@ -16,10 +16,12 @@ logger = logging.getLogger(__name__)
 REPORT_STEP_BYTES = 16 * MiB
 
 
-class Watch:
+class MemoryWatch:
     """Made before the process starts. It needs only NVML, so it goes on working while Redis is away."""
 
-    def __init__(self, inventory: Inventory, cards: Sequence[Card], before: "Watch | None" = None) -> None:
+    def __init__(
+        self, inventory: Inventory, cards: Sequence[Card], before: "MemoryWatch | None" = None
+    ) -> None:
         self.in_framework: int | None = None
         """What the framework says that it holds."""
         self.crowding: Mapping[str, str] = {}

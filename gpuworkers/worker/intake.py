@@ -14,7 +14,7 @@ from ..scheduling.blame import LOST_LEASE_LIMIT, LOST_LEASES_BEFORE_ISOLATION
 from .code_versions import CodeVersions
 from .delivery import Delivery, Ending
 
-Limits = tuple[float | None, float | None]
+TimeLimits = tuple[float | None, float | None]
 """The hard time limit and the soft one."""
 
 
@@ -70,7 +70,7 @@ class Intake(ABC):
     def _rewritten_message(self, element: bytes, attempts: Attempts) -> bytes: ...
 
     @abstractmethod
-    def _check_live(self, call: Call) -> Limits:
+    def _check_live(self, call: Call) -> TimeLimits:
         """Raises unless the app takes this call."""
 
     def _elsewhere(self, tag: str, element: bytes, call: Call) -> Delivery | None:
@@ -78,7 +78,7 @@ class Intake(ABC):
         return Delivery(tag=tag, element=element, other_code=label) if label else None
 
     def _delivery(
-        self, tag: str, element: bytes, call: Call, offset: float, limits: Limits, **more: Any
+        self, tag: str, element: bytes, call: Call, offset: float, limits: TimeLimits, **more: Any
     ) -> Delivery:
         spec, attempts, (hard, soft) = self._specs[call.task], call.attempts, limits
         is_isolated = call.lost_leases >= LOST_LEASES_BEFORE_ISOLATION

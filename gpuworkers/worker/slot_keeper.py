@@ -20,7 +20,7 @@ from ..errors import DeviceError, GpuWorkersError, NoRoomError
 from ..model.revision import Revision
 from ..runtime import Runtime
 from ..scheduling.accounting import Card, memory_fraction
-from ..scheduling.placement import Replica
+from ..scheduling.placement import ReplicaSpec
 from ..settings.schema import ModelSettings
 from ..settings.units import format_size
 from ..slot import Slot
@@ -296,12 +296,12 @@ class SlotKeeper:
             logger.info("%s loads on %s (%s), %s.", model.name, card.label, card.uuid, capped)
 
 
-def _other_models(runtime: Runtime, inventory: Inventory, own: ModelSettings) -> list[Replica]:
+def _other_models(runtime: Runtime, inventory: Inventory, own: ModelSettings) -> list[ReplicaSpec]:
     replicas = []
     for name in sorted(runtime.models.keys() - {own.name}):
         with suppress(GpuWorkersError):  # Its cards may not be here, and its own worker reports that.
             if (model := runtime.model(name)).replicas.max and model.cards:
-                replicas.append(Replica(name, model.size, frozenset(inventory.allowed(model)), model.cards))
+                replicas.append(ReplicaSpec.of(model, inventory.allowed(model)))
     return replicas
 
 

@@ -11,7 +11,7 @@ from gpuworkers import DeviceError
 from gpuworkers.monitor.doctor import examine
 from gpuworkers.scheduling.accounting import Account, Card, Claim
 from gpuworkers.scheduling.admission import Resident, Ticket, evict
-from gpuworkers.scheduling.placement import Replica, arrange
+from gpuworkers.scheduling.placement import ReplicaSpec, arrange
 from gpuworkers.scheduling.reloading import in_place
 from gpuworkers.slots.booking import Answer
 from tests.support.bookings import Host
@@ -112,7 +112,7 @@ def test_plans_evictions_and_reloads_know_that_a_slot_takes_all_of_an_exclusive_
     taken = card(Claim(holder="h", name="small", size=1, held=0))
     idle = Resident(loaded_for=600, load_seconds=1, idle_for=60, spare=1)
 
-    assert arrange([card()], [Replica(name, 1, frozenset("A")) for name in "ab"]) == [("A",), ()]
+    assert arrange([card()], [ReplicaSpec(name, 1, frozenset("A")) for name in "ab"]) == [("A",), ()]
     assert evict(
         Ticket(holder="t", name="large", size=8, cards=("A",), since=0), [taken], [], {"h": idle}
     ) == ["h"]

@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from gpuworkers.scheduling.deadlocks import Worker, find_deadlocks
+from gpuworkers.scheduling.deadlocks import WorkerWaits, find_deadlocks
 from gpuworkers.scheduling.progress import StallClock
 
 
 def serving(name, size=0, cards="", **waits):
-    return Worker(id=name, model=name[0], size=size, cards=cards, waits=waits)
+    return WorkerWaits(id=name, model=name[0], size=size, cards=cards, waits=waits)
 
 
 def refused(name, size, *cards):
-    return Worker(id=name, model=name[0], size=size, has_slot=False, refused=cards)
+    return WorkerWaits(id=name, model=name[0], size=size, has_slot=False, refused=cards)
 
 
 def cycles(*workers):

@@ -10,7 +10,7 @@ from gpuworkers.fleet.drain import _choose
 from gpuworkers.fleet.plan import make_plan
 from gpuworkers.scheduling.accounting import Account, Card, Claim
 from gpuworkers.scheduling.admission import Resident, Ticket, admit, evict
-from gpuworkers.scheduling.draining import Worker, stranded
+from gpuworkers.scheduling.draining import WorkerCards, stranded
 from gpuworkers.scheduling.reloading import in_place, spare_cards
 from gpuworkers.settings.schema import model_settings
 
@@ -34,7 +34,9 @@ def account(uuid, *slots, drained=False):
 
 
 def worker(model, gib, on, allowed=BOTH, **more):
-    return Worker(model=model, size=gib * GiB, cards=frozenset(on or ""), allowed=frozenset(allowed), **more)
+    return WorkerCards(
+        model=model, size=gib * GiB, cards=frozenset(on or ""), allowed=frozenset(allowed), **more
+    )
 
 
 def test_nothing_is_admitted_to_a_drained_card_nor_parked_to_make_room_on_it():

@@ -7,7 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
 from gpuworkers.scheduling.accounting import Account, Card, Claim, other_programs
 from gpuworkers.scheduling.admission import Ticket, admit
-from gpuworkers.scheduling.placement import Replica, arrange, rank
+from gpuworkers.scheduling.placement import ReplicaSpec, arrange, rank
 
 
 def account(index, total, *claims):
@@ -23,7 +23,7 @@ def ranked(*arguments):
 
 
 def anywhere(name, size, count=1):
-    return Replica(name, size, frozenset("012"), count)
+    return ReplicaSpec(name, size, frozenset("012"), count)
 
 
 def arranged(*arguments):
@@ -68,7 +68,7 @@ def test_small_models_leave_two_cards_to_one_that_needs_them():
 def test_an_arrangement_is_found_whenever_there_is_one(totals, data):
     uuids = [str(index) for index in range(len(totals))]
     allowed, count = st.frozensets(st.sampled_from(uuids), min_size=1), st.sampled_from([1, 1, 1, 2])
-    replica = st.builds(Replica, st.sampled_from("abc"), st.integers(1, 7), allowed, count)
+    replica = st.builds(ReplicaSpec, st.sampled_from("abc"), st.integers(1, 7), allowed, count)
     replicas = data.draw(st.lists(replica, max_size=6))
 
     def fits(cards):

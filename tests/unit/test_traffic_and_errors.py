@@ -19,7 +19,7 @@ from gpuworkers.calls.error_text import (
 from gpuworkers.monitor.flower import charts
 from gpuworkers.scheduling import traffic
 from gpuworkers.scheduling.figures import Figures
-from gpuworkers.scheduling.traffic import STEP_SECONDS, Step
+from gpuworkers.scheduling.traffic import STEP_SECONDS, TrafficStep
 from gpuworkers.worker.error_log import LOG_PERIOD_SECONDS, MOST_LOGGED_KINDS, MOST_UNSENT_KINDS, ErrorLog
 
 
@@ -28,7 +28,9 @@ def step(*latencies):
     for latency in latencies:
         figures.add_batch(0.02, [(1, 0.0)])
         figures.add_answer(1, latency)
-    return Step(STEP_SECONDS, {k: n for k, n in figures.totals().items() if n and traffic.is_traffic(k)})
+    return TrafficStep(
+        STEP_SECONDS, {k: n for k, n in figures.totals().items() if n and traffic.is_traffic(k)}
+    )
 
 
 def in_letters(number):
@@ -37,7 +39,7 @@ def in_letters(number):
 
 
 def test_the_rate_is_that_of_the_calls_and_falls_to_nothing_when_they_stop():
-    busy, begun = [step(*[0.02] * 25)] * 12, Step(0.0, {})
+    busy, begun = [step(*[0.02] * 25)] * 12, TrafficStep(0.0, {})
     assert traffic.present([*busy, begun]).items_per_second == 5
     assert traffic.present([*busy, step(), begun]).items_per_second == 2.5
     quiet = traffic.present([*busy, step(), step(), begun])
@@ -46,7 +48,7 @@ def test_the_rate_is_that_of_the_calls_and_falls_to_nothing_when_they_stop():
 
 
 def test_the_history_leaves_out_the_step_that_is_under_way():
-    found = traffic.history([step(1, 1), step(), Step(0.1, {"items": 1})])
+    found = traffic.history([step(1, 1), step(), TrafficStep(0.1, {"items": 1})])
     assert [(each.items_per_second, each.latency_p99 is None) for each in found] == [(0.4, False), (0, True)]
 
 

@@ -24,7 +24,7 @@ from ..model.describe import describe, describe_afresh
 from ..model.origin import origin_of
 from ..model.timings import ServedBy
 from .intake import CeleryIntake
-from .reporter import Reporter
+from .reporter import CeleryReporter
 from .revokes import is_revoked
 from .solo import SoloRunner
 from .task_events import TaskEvents
@@ -45,8 +45,10 @@ class CeleryHost:
     def make_intake(self, versions: CodeVersions) -> CeleryIntake:
         return CeleryIntake(self._runtime, self._model, self._worker, versions, self._task_events)
 
-    def make_reporter(self, serving: Serving, errors: ErrorLog, post: Callable[[Event], None]) -> Reporter:
-        return Reporter(
+    def make_reporter(
+        self, serving: Serving, errors: ErrorLog, post: Callable[[Event], None]
+    ) -> CeleryReporter:
+        return CeleryReporter(
             self._runtime, self._task_events, errors, lambda: ServedBy(self.name, *serving()), post
         )
 

@@ -26,7 +26,7 @@ from ...calls.call import Attempts, Call, other_format, require_sendable, varian
 from ...runtime import Runtime
 from ...worker.code_versions import CodeVersions
 from ...worker.delivery import Delivery, Ending
-from ...worker.intake import Intake, Limits
+from ...worker.intake import Intake, TimeLimits
 from .. import serializers
 from ..dead import DeadLetter
 from ..messages import COST_HEADER, DEADLINE_HEADER, PAYLOAD_HEADER, PayloadHeader, Stored
@@ -102,7 +102,7 @@ class CeleryIntake(Intake):
         logger.error("%s See `gpuworkers dead show %s`.", letter.reason.partition("\n")[0], letter.id)
         return letter.id, dump(letter)
 
-    def _check_live(self, call: Call) -> Limits:
+    def _check_live(self, call: Call) -> TimeLimits:
         if call.content_type not in self._accept or call.content_type == serializers.SIGNED_TYPE:
             raise ContentDisallowed(f"Refusing to deserialize untrusted content of type {call.content_type}")
         return self._limits(self._registered(call.task)[0], None)
@@ -157,7 +157,7 @@ class CeleryIntake(Intake):
             raise NotRegistered(f"{name} is not a task of model {self._model!r} on any of its workers")
         return self._tasks[name]
 
-    def _limits(self, task: Any, given: Limits | None) -> Limits:
+    def _limits(self, task: Any, given: TimeLimits | None) -> TimeLimits:
         hard, soft = given or (None, None)
         worker = self._worker
         return (

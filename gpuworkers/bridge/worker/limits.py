@@ -4,7 +4,7 @@ from typing import Any
 
 from celery.utils.time import rate
 
-Limits = dict[str, float | None]
+TaskLimits = dict[str, float | None]
 """`rate` in calls a second, and `soft` and `hard` in seconds. None is no limit."""
 
 _WORDS = {
@@ -14,7 +14,7 @@ _WORDS = {
 }
 
 
-def limits_of(worker: Any, task_name: str) -> Limits:
+def limits_of(worker: Any, task_name: str) -> TaskLimits:
     task = worker.app.tasks[task_name]
     return {
         "rate": None if worker.disable_rate_limits else rate(task.rate_limit) or None,
@@ -23,7 +23,7 @@ def limits_of(worker: Any, task_name: str) -> Limits:
     }
 
 
-def describe_change(task_name: str, before: Limits, after: Limits) -> str:
+def describe_change(task_name: str, before: TaskLimits, after: TaskLimits) -> str:
     """Celery says "set successfully" even where it has removed a limit."""
     removed = [_WORDS[kind].format(old) for kind, old in before.items() if old and not after[kind]]
     in_force = [f"a {_WORDS[kind].format(new)}" for kind, new in after.items() if new]

@@ -45,7 +45,7 @@ class _Described(Exception):
         return str(self)
 
 
-class Reporter:
+class CeleryReporter:
     """Owns each task's Celery `Request` once it has been fetched. It runs on a thread of its own."""
 
     def __init__(
