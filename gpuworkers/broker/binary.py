@@ -11,6 +11,7 @@ from ..settings.home import state_folder
 
 _SERVERS = ("redis-server", "valkey-server")
 _INSTALLERS = ("micromamba", "mamba", "conda")
+_FROM_CONDA_FORGE = ("--override-channels", "-c", "conda-forge", "redis-server")
 _BY_HAND = {
     "brew": "brew install redis",
     "dnf": "sudo dnf install valkey",
@@ -31,20 +32,8 @@ def find_or_install() -> str:
     if installer := next(filter(None, map(shutil.which, _INSTALLERS)), None):
         print(f"Installing Redis from conda-forge into {prefix} ...", file=sys.stderr)
         shutil.rmtree(prefix, ignore_errors=True)  # Whatever an interrupted install left.
-        command = [
-            installer,
-            "create",
-            "-y",
-            "-q",
-            "-p",
-            str(prefix),
-            "--override-channels",
-            "-c",
-            "conda-forge",
-        ]
-        done = subprocess.run(
-            [*command, "redis-server"], stdin=subprocess.DEVNULL, capture_output=True, text=True
-        )
+        command = [installer, "create", "-y", "-q", "-p", str(prefix), *_FROM_CONDA_FORGE]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
         if done.returncode == 0:
             return str(prefix / "bin" / "redis-server")
         failure = f" {Path(installer).name} could not install it: {done.stderr.strip()[-300:]}"

@@ -125,9 +125,9 @@ class Ledger:
                     continue
                 return entry
 
-    def amend(self, card: str, claim: Claim) -> bool:
-        """False if the slot is no longer in the ledger."""
-        return bool(self._broker.run("amend", claim.holder, card, self._dump(claim)))
+    def amend(self, card: str, claim: Claim) -> None:
+        """A slot that is no longer in the ledger stays out of it."""
+        self._broker.run("amend", claim.holder, card, self._dump(claim))
 
     def swap(self, moves: Iterable[tuple[str, str, Claim]]) -> None:
         """Hand each slot on in one step. A move is its card, its holder until now, and what it becomes."""

@@ -146,9 +146,8 @@ class PartWatcher:
             if not quiet and not self._brisk:
                 self._has_brisk.wait()
             self._has_brisk.clear()
-            time.sleep(
-                JOIN_SECONDS if quiet else QUIET_READ_SECONDS
-            )  # Parts that come together share a read.
+            # Parts that come together share a read.
+            time.sleep(JOIN_SECONDS if quiet else QUIET_READ_SECONDS)
             for address, since in self._brisk.copy().items():
                 if time.monotonic() - since >= QUIET_READ_SECONDS:
                     self._brisk.pop(address, None)

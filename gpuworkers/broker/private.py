@@ -27,6 +27,7 @@ from .binary import find_or_install
 START_SECONDS = 120
 STOP_SECONDS = 10
 _LONGEST_SOCKET_PATH = 100
+_KEEPER_MODULE = "gpuworkers.broker.keeper"
 
 _joining = threading.Lock()
 _memberships: dict[Path, IO[str]] = {}
@@ -70,14 +71,7 @@ class PrivateRedis:
         if not self._locked("keeper") and not self.answers():
             with self.log.open("w") as log:
                 keeper = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-P",
-                        "-m",
-                        "gpuworkers.broker.keeper",
-                        str(self.folder),
-                        find_or_install(),
-                    ],
+                    [sys.executable, "-P", "-m", _KEEPER_MODULE, str(self.folder), find_or_install()],
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,

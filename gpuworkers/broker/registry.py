@@ -157,7 +157,7 @@ class Registry:
         oldest = max(0.0, now_ms / 1000 - min(since)) if since else None
         return Backlog({shared: 0} | calls, delayed, due, oldest)
 
-    def scheduled(self, model: str, limit: int = 100) -> list[tuple[float, bytes]]:
+    def scheduled(self, model: str, limit: int) -> list[tuple[float, bytes]]:
         """The messages whose countdowns end first, each with that time by Redis's clock."""
         entries = self._redis.zrange(self._keys("delayed", model), 0, limit - 1, withscores=True)
         return [(due_ms / 1000, entry.partition(b"\n")[2]) for entry, due_ms in entries]

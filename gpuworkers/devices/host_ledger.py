@@ -214,7 +214,7 @@ class HostFile:
 
     def _replace(self, entry: HostEntry) -> None:
         lock, _ = self._lock = self._lock or self._take_lock()
-        draft = self._draft_of(lock)
+        draft = _draft_of(lock)
         try:
             with _created(draft) as file:
                 file.write(json.dumps(msgspec.to_builtins(entry)).encode())
@@ -224,30 +224,14 @@ class HostFile:
         self._written, self._written_at = entry, time.monotonic()
 
     def _take_lock(self) -> tuple[Path, BinaryIO]:
-        """It is locked before it has its name, or another process might clear it away as a dead holder's."""
         if warning := why_unshared(self._folder):
             _say_once(warning)
         lock = self._folder / f"gpuworkers.{self._holder}.{os.urandom(8).hex()}.lock"
-        draft = self._draft_of(lock)
-        file = _created(draft, mode=0o600)
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            os.fchmod(file.fileno(), 0o644)
-            draft.replace(lock)
-        except OSError:
-            file.close()
-            draft.unlink(missing_ok=True)
-            raise
-        return lock, file
+        return lock, create_locked(lock)
 
     @staticmethod
     def _is_intact(lock: Path) -> bool:
         return lock.exists() and lock.with_suffix(".json").exists()
-
-    @staticmethod
-    def _draft_of(lock: Path) -> Path:
-        """Nobody can guess it, and so nobody can put a file in its way."""
-        return lock.with_suffix(f".{os.urandom(8).hex()}.new")
 
 
 _FILES: "weakref.WeakSet[HostFile]" = weakref.WeakSet()
@@ -263,6 +247,26 @@ def _let_go_in_a_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_let_go_in_a_fork)
+
+
+def create_locked(path: Path) -> BinaryIO:
+    """It is locked before it has its name, or another process might clear it away as a dead holder's."""
+    draft = _draft_of(path)
+    file = _created(draft, mode=0o600)
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.fchmod(file.fileno(), 0o644)
+        draft.replace(path)
+    except OSError:
+        file.close()
+        draft.unlink(missing_ok=True)
+        raise
+    return file
+
+
+def _draft_of(path: Path) -> Path:
+    """Nobody can guess it, and so nobody can put a file in its way."""
+    return path.with_suffix(f".{os.urandom(8).hex()}.new")
 
 
 def _created(path: Path, mode: int = 0o644) -> BinaryIO:

@@ -51,10 +51,6 @@ def _started_driver() -> ctypes.CDLL | None:
     return None if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) else driver  # Fails before cuInit.
 
 
-def has_found_a_card() -> bool:
-    return cards_found() > 0
-
-
 def cards_found() -> int:
     """How many the driver has started with in sight, or 0 if it has not started."""
     count = ctypes.c_int()

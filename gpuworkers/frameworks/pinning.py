@@ -13,7 +13,7 @@ from ..slot import Slot
 from . import ADAPTERS, cuda, numbering
 from .base import card_places
 from .caps import Limits
-from .caps.environment import held_pin
+from .caps.environment import held_pin, set_environment
 from .caps.limits import VARIABLE as LIMITS_VARIABLE
 from .caps.torch import with_option
 
@@ -53,14 +53,6 @@ def job_environment(limits: Limits) -> Changes:
 
 def changed(environment: Mapping[str, str], changes: Changes) -> dict[str, str]:
     return {name: value for name, value in {**environment, **changes}.items() if value is not None}
-
-
-def set_environment(changes: Changes) -> None:
-    for name, value in changes.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
 
 
 def cuda_has_started() -> bool:

@@ -50,6 +50,7 @@ class Booking:
         request: SlotRequest,
         spare_of: "Booking | None" = None,
     ) -> None:
+        self.holder = holder
         self.request = request
         self.cards: list[Card] = []
         self.granted = False
@@ -57,7 +58,6 @@ class Booking:
         """Why it is waiting, with the sums."""
         self.watch = MemoryWatch(inventory, ())
         """Of the process that uses the slots, or of the next one."""
-        self._holder = holder
         self._inventory = inventory
         self._settings = runtime.settings
         self._broker = runtime.connect()
@@ -69,10 +69,6 @@ class Booking:
         self._awaited_at: dict[str, float] = {}
         self._neighbours: list[str] = []
         self._claims: dict[str, Claim] = {}
-
-    @property
-    def holder(self) -> str:
-        return self._holder
 
     @property
     def in_line(self) -> bool:
@@ -106,7 +102,7 @@ class Booking:
         """
         request = self.request
         self._since = self._since or self._broker.now()
-        ticket = request.ticket(self._holder, self._since, self._settings.headroom, extra=extra)
+        ticket = request.ticket(self.holder, self._since, self._settings.headroom, extra=extra)
         answer = Answer.NOT_YET
         chosen: list[Account] = []
 
@@ -124,7 +120,7 @@ class Booking:
             chosen = admit(ticket, accounts, snapshot.line, snapshot.residents, request.expected)
             if chosen or not request.cards:
                 answer = Answer.GRANTED
-                claims = {each.card.uuid: request.claim(self._holder, each) for each in chosen}
+                claims = {each.card.uuid: request.claim(self.holder, each) for each in chosen}
                 return LedgerEntry(granted=True, claims=claims)
             answer = Answer.NO_ROOM
             self.refusal = request.refusal(accounts)
@@ -180,7 +176,7 @@ class Booking:
         """The other slots on each of its cards."""
         with self._lock:
             return {
-                card: [claim for claim in claims if claim.holder != self._holder]
+                card: [claim for claim in claims if claim.holder != self.holder]
                 for card, claims in self._ledger.claims(self._claims).items()
             }
 
@@ -203,16 +199,16 @@ class Booking:
         with self._changing():
             ledger = self._ledger.claims(self._claims)
             in_redis = [[each.holder for each in claims if each.user is None] for claims in ledger.values()]
-            if any(self._holder not in holders for holders in in_redis):
+            if any(self.holder not in holders for holders in in_redis):
                 return self.retake()
             self.watch.crowding = {
                 card: claim.name
                 for card, claims in ledger.items()
                 for claim in claims
-                if self._holder in claim.crowded_by
+                if self.holder in claim.crowded_by
             }
             for card in self.readings():
-                others = [each for each in ledger[card.uuid] if each.holder != self._holder]
+                others = [each for each in ledger[card.uuid] if each.holder != self.holder]
                 claim = self.watch.measured(self.request, card, self._claims[card.uuid], others)
                 self._claims[card.uuid] = claim
                 if claim not in ledger[card.uuid]:
@@ -272,11 +268,11 @@ class Booking:
         with self._lock, other._lock:
             mine, theirs = self._adopted(other), other._adopted(self)
             self._ledger.swap(
-                [(card, other._holder, claim) for card, claim in mine.items()]
-                + [(card, self._holder, claim) for card, claim in theirs.items()]
+                [(card, other.holder, claim) for card, claim in mine.items()]
+                + [(card, self.holder, claim) for card, claim in theirs.items()]
             )
             self._claims, other._claims = mine, theirs
-            self._host_file.show({self._holder: Holding(mine), other._holder: Holding(theirs)})
+            self._host_file.show({self.holder: Holding(mine), other.holder: Holding(theirs)})
             request = self.request
             self.request, other.request = request.sized_for(other.request), other.request.sized_for(request)
             self.cards, other.cards = other.cards, self.cards
@@ -284,21 +280,21 @@ class Booking:
 
     def step_down(self, minimum: int) -> bool:
         assert self.request.model is not None
-        return self._ledger.step_down(self._holder, self.request.model, minimum)
+        return self._ledger.step_down(self.holder, self.request.model, minimum)
 
     def release(self) -> None:
         """Give up the slots, or the place in the line. Their processes must have exited."""
         with self._lock:
             self._waiting = None
-            self._host_file.show({self._holder: Holding()})  # Other brokers need not wait for this one.
-            self._ledger.release(self._holder, self.request.model, {*self.request.cards, *self._claims})
+            self._host_file.show({self.holder: Holding()})  # Other brokers need not wait for this one.
+            self._ledger.release(self.holder, self.request.model, {*self.request.cards, *self._claims})
             self.granted, self.cards, self._claims = False, [], {}
             self._since = self.refusal = None
             self._watch_afresh()
 
     def close(self) -> None:
         """Leave the host's folder for good. Redis's entries go with the lease."""
-        self._host_file.end(self._holder)
+        self._host_file.end(self.holder)
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -310,12 +306,12 @@ class Booking:
                 self._show({})
 
     def _show(self, wanted: dict[str, Claim]) -> None:
-        self._host_file.show({self._holder: Holding(self._claims | wanted, self._waiting)})
+        self._host_file.show({self.holder: Holding(self._claims | wanted, self._waiting)})
 
     def _reserve(self, cards: Sequence[str], decide: Callable[[LedgerSnapshot], LedgerEntry]) -> LedgerEntry:
         entry = LedgerEntry()
         try:
-            entry = self._ledger.reserve(self._holder, self.request.model, cards, decide, self._show)
+            entry = self._ledger.reserve(self.holder, self.request.model, cards, decide, self._show)
         finally:
             self._waiting = entry.wait if cards else None
         return entry
@@ -327,12 +323,12 @@ class Booking:
         return tuple(card for card, at in self._awaited_at.items() if now - at < RELEASE_LAG_SECONDS)
 
     def _adopted(self, other: "Booking") -> dict[str, Claim]:
-        own: dict[str, Any] = {"holder": self._holder, "job": self.request.model is None}
+        own: dict[str, Any] = {"holder": self.holder, "job": self.request.model is None}
         return {card: replace(claim, **own) for card, claim in other._claims.items()}
 
     def _accounts(self, claims: dict[str, tuple[Claim, ...]], drained: Collection[str] = ()) -> list[Account]:
         """Without this holder's own claims, which a reply lost on the way may have left."""
-        theirs = {card: tuple(c for c in each if c.holder != self._holder) for card, each in claims.items()}
+        theirs = {card: tuple(c for c in each if c.holder != self.holder) for card, each in claims.items()}
         return [
             Account(card, theirs[card.uuid], self._settings.headroom, card.uuid in drained)
             for card in self._inventory.cards(list(claims))

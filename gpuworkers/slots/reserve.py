@@ -8,13 +8,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from ..frameworks import ADAPTERS, caps
-from ..frameworks.pinning import (
-    cuda_has_started,
-    job_environment,
-    job_limits,
-    pin_this_process,
-    set_environment,
-)
+from ..frameworks.caps.environment import set_environment
+from ..frameworks.pinning import cuda_has_started, job_environment, job_limits, pin_this_process
 from ..runtime import Runtime
 from ..settings.schema import default_overhead
 from ..slot import Slot

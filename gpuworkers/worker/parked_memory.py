@@ -10,11 +10,12 @@ import re
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import psutil
 
 from ..devices.cpu import cgroup_files
-from ..devices.host_ledger import ledger_folder, opened
+from ..devices.host_ledger import create_locked, ledger_folder, opened
 from ..settings.units import format_size
 
 _PREFIX = "gpuworkers-parked-1"
@@ -34,16 +35,17 @@ class ParkedMemory:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._folder = ledger_folder()
-        self._file: tuple[Path, int] | None = None
+        self._file: tuple[Path, BinaryIO] | None = None
 
     def claim(self, size: int) -> str | None:
         """Take a share or change its size. If that is refused, there is none, and it returns why."""
         try:
             if self._file is None or not self._file[0].exists():  # systemd may clear /dev/shm.
                 self.release()
-                self._file = self._create()
-            path, descriptor = self._file
-            os.pwrite(descriptor, b"%0*d" % (_DIGITS, size), 0)
+                path = self._folder / f"{_PREFIX}.{time.time_ns():0{_DIGITS}d}.{os.urandom(8).hex()}"
+                self._file = path, create_locked(path)
+            path, file = self._file
+            os.pwrite(file.fileno(), b"%0*d" % (_DIGITS, size), 0)
             names = [name for name in os.listdir(self._folder) if _NAME.fullmatch(name)]  # noqa: PTH208
             earlier = sum(_share(self._folder / name) for name in names if name < path.name)
         except OSError as error:
@@ -59,20 +61,10 @@ class ParkedMemory:
 
     def release(self) -> None:
         if self._file is not None:
-            (path, descriptor), self._file = self._file, None
+            (path, file), self._file = self._file, None
             with suppress(OSError):
                 path.unlink()
-            os.close(descriptor)
-
-    def _create(self) -> tuple[Path, int]:
-        """It is locked before it has its name, or another worker might clear it away as a dead one's."""
-        path = self._folder / f"{_PREFIX}.{time.time_ns():0{_DIGITS}d}.{os.urandom(8).hex()}"
-        draft = path.with_name(f"{path.name}.new")
-        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        os.fchmod(descriptor, 0o644)
-        draft.replace(path)
-        return path, descriptor
+            file.close()
 
 
 def _share(path: Path) -> int:

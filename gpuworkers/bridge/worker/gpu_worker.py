@@ -43,7 +43,6 @@ class GpuWorker:
 
     app: Any
     hostname: str
-    exitcode: int | None
     consumer: Any
     max_tasks_per_child: int | None
     engine: Engine
@@ -176,13 +175,8 @@ def _is_solo(app: Any, flags: dict[str, Any]) -> bool:
         raise ConfigError(
             f"A GPU worker cannot use the pool {chosen.__module__}. Drop --pool, or use --pool=solo."
         )
-    if flags.get("autoscale") or flags.get("concurrency") not in (
-        None,
-        0,
-        1,
-        "1",
-        app.conf.worker_concurrency,
-    ):
+    harmless = (None, 0, 1, "1", app.conf.worker_concurrency)
+    if flags.get("autoscale") or flags.get("concurrency") not in harmless:
         raise ConfigError(
             "A GPU worker runs one call at a time. Drop --concurrency and --autoscale, "
             "and start more workers, or set `replicas` and use `gpuworkers up`."

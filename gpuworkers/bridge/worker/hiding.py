@@ -21,7 +21,7 @@ def hide_cards_if_starting_a_gpu_worker() -> None:
 
 
 def hide_cards_from_this_worker() -> None:
-    if not cards_are_hidden() and cuda.has_found_a_card():
+    if not cards_are_hidden() and cuda.cards_found():
         raise ConfigError(
             f"CUDA is already initialised, by code that the app ran before {_app_statement()}. Only a model "
             "process may reach a card. Move that code into the model's startup hook, or make "

@@ -144,7 +144,6 @@ class CeleryReporter:
             # Its chord and its errbacks hear of it too, unless they are what is wrong with it.
             if not writer.ensure_ended(Context(headers | canvas | known), error):
                 writer.ensure_ended(Context(known), error)
-        return
 
 
 def _guarded(delivery: Delivery, step: Callable[..., object], *args: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from .limits import Limits, warn
 
@@ -13,6 +13,15 @@ _NO_CARD = ("", "-1")
 
 _limits: Limits | None = None
 _holder_pid = 0
+
+
+def set_environment(changes: Mapping[str, str | None]) -> None:
+    """None removes a variable."""
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def narrowed(cards: Sequence[str], wanted: str | None, *, may_hide: bool) -> str | None:

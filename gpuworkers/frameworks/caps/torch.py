@@ -8,6 +8,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
+from .environment import set_environment
 from .limits import Limits, warn
 
 OPTION = "per_process_memory_fraction"
@@ -41,11 +42,7 @@ class Cap:
         """
         has_several = self._limits.job and len(self._limits.cards) > 1
         self._by_option = has_several and _release(spec) >= _FIRST_RELEASE_WITH_OPTION
-        for name, value in with_option(self._limits.fraction if self._by_option else None).items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        set_environment(with_option(self._limits.fraction if self._by_option else None))
 
     def after_import(self, torch: Any) -> None:
         cuda = torch.cuda
