@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from gpuworkers import GpuPool
 from gpuworkers.calls.call import MOST_CALLS, Call, from_frame, header_of, is_frame, tenant_digest, to_frame
 from gpuworkers.calls.event import Event, Kind, Reply, decode_reply
-from gpuworkers.client.binding import CallOptions, bind
+from gpuworkers.client.binding import CallOptions, bind, measure
 from gpuworkers.client.gathering import Gatherer, block_of
+from gpuworkers.declarations import TaskSpec
 from gpuworkers.runtime import runtime_of
 
 MAILBOX = "0123456789abcdef" * 2
@@ -132,6 +133,23 @@ def test_a_row_that_is_too_large_to_share_travels_alone(monkeypatch):
 
 def test_tenants_do_not_share_a_call():
     assert gather(target_of(fair_by="texts"), "abab") == [["a", "a"], ["b", "b"]]
+
+
+@pytest.mark.parametrize("batch", [None, 4])
+def test_a_tenant_is_found_however_it_is_passed_and_one_that_is_missing_is_refused(batch):
+    def tenant(function, *args, **kwargs):
+        spec = TaskSpec(name="embed", model="net", function=function, batch=batch, fair_by="user")
+        return measure(spec, args, kwargs)[0]
+
+    assert {
+        tenant(lambda model, text, user: 0, "a", "ann"),
+        tenant(lambda model, text, user: 0, user="ann", text="a"),
+        tenant(lambda model, text, user="ann": 0, "a"),
+        tenant(lambda model, text, *, user="bob": 0, "a", user="ann"),
+        tenant(lambda model, text, *, user="ann": 0, "a"),
+    } == {tenant_digest("ann")}
+    with pytest.raises(TypeError, match="'user'"):
+        tenant(lambda model, text, *, user: 0, "a")
 
 
 @given(st.lists(st.integers(1, 100), max_size=40))
