@@ -164,9 +164,8 @@ class Payloads:
 
     def _now(self) -> float:
         """Hosts share the folder, and must agree on when a file expires."""
-        if self._broker is not None:
-            with contextlib.suppress(GpuWorkersError):
-                return time.time() + self._broker().clock.offset()
+        with contextlib.suppress(GpuWorkersError):
+            return time.time() + self._broker().clock.offset()
         return time.time()
 
     def _keep_file(self, path: Path, seconds: float) -> None:

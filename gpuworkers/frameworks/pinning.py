@@ -8,7 +8,7 @@ from pathlib import Path
 from ..devices.cpu import thread_environment
 from ..devices.hiding import cards_are_hidden, reveal_cards
 from ..errors import DeviceError
-from ..scheduling.accounting import Card
+from ..scheduling.accounting import Card, memory_fraction
 from ..slot import Slot
 from . import ADAPTERS, cuda, numbering
 from .base import card_places
@@ -20,6 +20,18 @@ from .caps.torch import with_option
 Changes = Mapping[str, str | None]
 
 _STARTUP_FOLDER = Path(__file__).parent / "caps" / "startup"
+
+
+def slot_on(cards: Sequence[Card], name: str, memory: int, threads: int, framework: str = "other") -> Slot:
+    return Slot(
+        name=name,
+        gpu=cards[0].uuid if cards else None,
+        gpus=tuple(card.uuid for card in cards),
+        memory_limit=memory,
+        memory_fraction=memory_fraction(memory, cards),
+        threads=threads,
+        framework=framework,
+    )
 
 
 def model_environment(slot: Slot, cards: Sequence[Card]) -> Changes:

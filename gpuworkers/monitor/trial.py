@@ -10,7 +10,7 @@ from importlib import import_module
 
 from ..errors import DeviceError, GpuWorkersError
 from ..frameworks import ADAPTERS, cuda
-from ..frameworks.pinning import changed, model_environment
+from ..frameworks.pinning import changed, model_environment, slot_on
 from ..scheduling.accounting import Card
 from ..settings.units import MiB
 from ..slot import Slot
@@ -34,17 +34,12 @@ def try_framework(framework: str, card: Card | None) -> str:
 
 @cache
 def _trial(framework: str, card: Card | None) -> dict[str, str]:
-    slot = Slot(
-        gpu=card.uuid if card else None,
-        memory_limit=TRIAL_BYTES,
-        memory_fraction=TRIAL_BYTES / card.total if card else None,
-        threads=1,
-        framework=framework,
-    )
+    cards = [card] if card else []
+    slot = slot_on(cards, "job", TRIAL_BYTES, 1, framework)
     try:
         done = subprocess.run(
             [sys.executable, "-P", "-m", __name__, json.dumps(asdict(slot))],
-            env=changed(os.environ, model_environment(slot, [card] if card else [])),
+            env=changed(os.environ, model_environment(slot, cards)),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -14,8 +14,8 @@ from ..devices.cpu import thread_share
 from ..devices.inventory import Inventory
 from ..devices.readings import CardReadings
 from ..errors import NoRoomError
+from ..frameworks.pinning import slot_on
 from ..runtime import Runtime
-from ..scheduling.accounting import memory_fraction
 from ..settings.schema import ModelSettings
 from ..slot import Slot
 from .booking import POLL_SECONDS, Answer, Booking
@@ -93,15 +93,7 @@ def job_slot(
             _take(booking, wait)
         if inventory.why_cpu:
             logger.warning("%s runs on the CPU: %s.", name, inventory.why_cpu)
-        slot = Slot(
-            name=name,
-            gpu=booking.cards[0].uuid if booking.cards else None,
-            gpus=tuple(card.uuid for card in booking.cards),
-            memory_limit=memory,
-            memory_fraction=memory_fraction(memory, booking.cards),
-            threads=thread_share(1),
-        )
-        yield JobSlot(slot, booking)
+        yield JobSlot(slot_on(booking.cards, name, memory, thread_share(1)), booking)
     finally:
         booking.close()
         lease.end()

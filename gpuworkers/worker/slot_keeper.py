@@ -17,9 +17,10 @@ from ..broker.registry import Registry
 from ..devices.cpu import thread_share
 from ..devices.inventory import Inventory
 from ..errors import DeviceError, GpuWorkersError, NoRoomError
+from ..frameworks.pinning import slot_on
 from ..model.revision import Revision
 from ..runtime import Runtime
-from ..scheduling.accounting import Card, memory_fraction
+from ..scheduling.accounting import Card
 from ..scheduling.placement import ReplicaSpec
 from ..settings.schema import ModelSettings
 from ..settings.units import format_size
@@ -254,15 +255,8 @@ class SlotKeeper:
         self._tell_if_drained()
 
     def _slot_for(self, model: ModelSettings, cards: Sequence[Card]) -> Slot:
-        return Slot(
-            name=model.name,
-            gpu=cards[0].uuid if cards else None,
-            gpus=tuple(card.uuid for card in cards),
-            memory_limit=model.memory,
-            memory_fraction=memory_fraction(model.memory, cards),
-            threads=model.threads or thread_share(self._workers_here()),
-            framework=model.framework,
-        )
+        threads = model.threads or thread_share(self._workers_here())
+        return slot_on(cards, model.name, model.memory, threads, model.framework)
 
     def _measure(self, replica: int) -> None:
         booking, pid = self._bookings[replica], self._loaded_pids.get(replica)

@@ -11,9 +11,13 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from kombu.utils import json
 
-from gpuworkers import PayloadError
+from gpuworkers import BrokerError, PayloadError
 from gpuworkers.broker.payloads import GRACE_SECONDS, Payloads
 from gpuworkers.calls.envelope import Packer, Unpacker, brief, pack_inline
+
+
+def no_broker():
+    raise BrokerError("Redis is away.")
 
 
 def through_json(value):
@@ -82,7 +86,7 @@ def test_version_1_envelopes_stay_readable():
 )
 def test_an_envelope_that_cannot_be_trusted_is_refused(envelope):
     with pytest.raises(PayloadError):
-        Payloads(None, broker=None).unpack(envelope)
+        Payloads(None, no_broker).unpack(envelope)
 
 
 def test_what_needs_pickle_or_is_too_large_for_a_later_step_is_refused():
@@ -98,7 +102,7 @@ def test_an_ordinary_tasks_arguments_are_left_alone():
 
 
 def test_a_file_lasts_its_time_and_a_grace_period_after_release(tmp_path, monkeypatch):
-    payloads, now = Payloads(tmp_path, broker=None), time.time()
+    payloads, now = Payloads(tmp_path, no_broker), time.time()
     monkeypatch.setattr(time, "time", lambda: now)
 
     def stored(seconds):
@@ -226,7 +230,7 @@ def test_only_the_configured_folder_is_read_touched_or_emptied(tmp_path):
         "where": str(elsewhere),
         "span": [0, 6],
     }
-    for payloads in (Payloads(None, broker=None), Payloads(own, broker=None)):
+    for payloads in (Payloads(None, no_broker), Payloads(own, no_broker)):
         with pytest.raises(PayloadError, match="payload_dir"):
             payloads.unpack(envelope)
         for seconds in (3600, 0):
@@ -238,5 +242,5 @@ def test_only_the_configured_folder_is_read_touched_or_emptied(tmp_path):
 def test_a_header_that_names_no_payload_releases_nothing(tmp_path, reference):
     kept = tmp_path / f"{'ab' * 16}.payload"
     kept.touch()
-    Payloads(tmp_path, broker=None).keep([reference], 0)
+    Payloads(tmp_path, no_broker).keep([reference], 0)
     assert kept.exists()
