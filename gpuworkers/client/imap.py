@@ -12,7 +12,7 @@ from .binding import Args, CallOptions, Kwargs, Target, bind
 from .gathering import FULL_BYTES
 from .live import value_of
 from .live_sender import LiveSender
-from .mailbox import Waiter
+from .waiter import Waiter
 
 PORTIONS_A_WORKER = 4
 """One running, one being read, one being stored and one waiting."""

@@ -14,7 +14,7 @@ from ..calls.values import decode
 from ..errors import PayloadError, StreamRestartedError
 from .binding import Target, too_late
 from .live_sender import LiveSender
-from .mailbox import Waiter
+from .waiter import Waiter
 
 E = TypeVar("E", bound=BaseException)
 

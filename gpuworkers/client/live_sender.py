@@ -33,8 +33,10 @@ from ..runtime import Runtime
 from .binding import Target
 from .deadlock_watch import DeadlockWatch
 from .gathering import Gatherer, Pending, block_of
-from .mailbox import Mailbox, SendingThread, Waiter
+from .mailbox import Mailbox
 from .router import Router
+from .sending_thread import SendingThread
+from .waiter import Waiter
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from gpuworkers import BrokerError
 from gpuworkers.broker import outbox
 from gpuworkers.broker.replies import send_replies
 from gpuworkers.calls.event import Event, Kind, Reply
-from gpuworkers.client.mailbox import Waiter
+from gpuworkers.client.waiter import Waiter
 
 APP = """
 @gpu.model(memory="1GiB", framework="other")
@@ -134,7 +134,7 @@ def test_a_wake_that_was_cut_short_is_made_up_for_by_the_next():
 def test_a_signal_that_does_not_interrupt_a_wait_is_still_handled(site):
     script = """
         import signal, threading, time
-        from gpuworkers.client.mailbox import Waiter
+        from gpuworkers.client.waiter import Waiter
 
         def signal_this_thread():
             while waiter.signal is None:

@@ -18,7 +18,7 @@ from ...broker.listener import FAILED
 from ...broker.parts import MARK, START, Address, StoredPart, forget_parts, read_parts
 from ...calls.envelope import from_json
 from ...client.binding import too_late
-from ...client.mailbox import Waiter
+from ...client.waiter import Waiter
 from ...errors import ConfigError, StreamRestartedError
 from ...runtime import runtime_of
 from ..serializers import require_unsigned

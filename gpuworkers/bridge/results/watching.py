@@ -6,7 +6,8 @@ from typing import Any
 
 from ...broker.listener import FAILED, Listener
 from ...broker.outage import RETRY_SECONDS
-from ...client.mailbox import Mailbox, Waiter
+from ...client.mailbox import Mailbox
+from ...client.waiter import Waiter
 from .writer import mailbox_channel
 
 PATIENCE_SECONDS = 0.25

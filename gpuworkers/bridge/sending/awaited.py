@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...client.binding import Args, CallOptions, Kwargs, too_late
-from ...client.mailbox import SendingThread, hand_over
+from ...client.sending_thread import SendingThread
+from ...client.waiter import hand_over
 from ...runtime import Runtime
 from ..forms import Form
 from ..messages import FORM_HEADER

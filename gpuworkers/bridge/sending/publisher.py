@@ -16,7 +16,8 @@ from ...broker.outage import OUTAGES
 from ...broker.outbox import ROUND_BYTES, Message, in_rounds
 from ...broker.payloads import GRACE_SECONDS
 from ...client.live import own_copy
-from ...client.mailbox import SendingThread, Waiter, hand_over
+from ...client.sending_thread import SendingThread
+from ...client.waiter import Waiter, hand_over
 from ...errors import BrokerError
 from ...processes.per_process import PerProcess
 from ...runtime import Runtime
