@@ -68,7 +68,7 @@ class Runtime:
         self.sender: Any = None
         """The bridge's `Sender`. Others may wrap `app.send_task`, where it is installed."""
         self._broker: Broker | None = None
-        self._connecting = PerProcess(lambda: threading.Lock())
+        self._connecting = PerProcess(lambda: threading.RLock())  # A signal handler may call meanwhile.
         app._gpuworkers = self
         RUNTIMES.add(self)
 

@@ -60,7 +60,10 @@ class LiveSender:
         self._runtime, self._payloads = runtime, runtime.payloads
         self._mailbox, self._router, self._retrying = mailbox, router, retrying
         self._gatherer = Gatherer()
-        self._gathering, self._writing = threading.RLock(), threading.Lock()
+        self._gathering, self._writing = threading.RLock(), threading.RLock()
+        self.is_gathering_here = self._gathering._is_owned  # type: ignore[attr-defined]
+        self.is_writing_here = self._writing._is_owned  # type: ignore[attr-defined]
+        """Whether this thread is in the middle of a send. If it is, its next call must go to the `spare`."""
         self._pending: dict[int, Pending] = {}
         self._abandoned: deque[Pending] = deque()
         self._lost: set[Pending] = set()
@@ -77,6 +80,11 @@ class LiveSender:
     @cached_property
     def _replies(self) -> Replies:
         return Replies(self._runtime.connect(), self._payloads, self._mailbox.id)
+
+    @cached_property
+    def spare(self) -> "LiveSender":
+        """For a signal handler that has interrupted a send, which cannot go on until the handler returns."""
+        return LiveSender(self._runtime, Mailbox(), self._router, self._retrying)
 
     # What callers do.
 

@@ -92,6 +92,36 @@ def test_a_signal_handler_is_its_own_callers_affair(site, shop, handler, printed
     assert [note["value"] for note in site.notes("ran")].count("held") == 1
 
 
+def test_a_signal_handler_can_make_a_live_call_in_the_middle_of_a_send(site, shop):
+    site.worker("net")
+    script = f"""
+        import signal, {site.name} as shop
+        from gpuworkers.broker import outbox
+        from gpuworkers.client.gathering import Gatherer
+
+        def interrupt(owner, name):
+            def interrupted(*args, **options):
+                setattr(owner, name, stock)
+                done = stock(*args, **options)
+                signal.raise_signal(signal.SIGUSR1)
+                return done
+
+            stock = getattr(owner, name)
+            setattr(owner, name, interrupted)
+
+        def handle(*_):
+            print(shop.echo.infer("inner"), shop.echo.using(deadline=600).infer("hurried"))
+
+        signal.signal(signal.SIGUSR1, handle)
+        for step in [(outbox, "send"), (Gatherer, "add")]:
+            interrupt(*step)
+            print(shop.echo.infer("outer"))
+    """
+    done = site.run(sys.executable, "-c", textwrap.dedent(script), timeout=60)
+    assert done.stdout.split() == ["inner", "hurried", "outer"] * 2, done.stderr
+    assert len(site.notes("ran")) == 6
+
+
 @pytest.mark.parametrize(
     "call",
     ["infer(1)", "delay(1)", "imap([1], return_exceptions=True).__next__()"],

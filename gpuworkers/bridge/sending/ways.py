@@ -124,7 +124,10 @@ def _live(task: Any) -> tuple[LiveSender, Target]:
             "Call the task as a plain function here."
         )
     require_unsigned(task.serializer, "live calls and imap")
-    return runtime.sender.live(), target
+    sender = runtime.sender.live()
+    while sender.is_gathering_here() or sender.is_writing_here():
+        sender = sender.spare
+    return sender, target
 
 
 def _inline_item(task: Any, row: Args, kwargs: Kwargs, return_exceptions: bool) -> Any:
