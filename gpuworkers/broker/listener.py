@@ -102,9 +102,8 @@ class Listener:
 
     def _patience(self, subscribed: set[bytes]) -> float | None:
         """How long to sleep, in milliseconds."""
-        self._looks_for_overdue = (
-            False  # First, so that a key that is expected meanwhile is seen, or wakes it.
-        )
+        # First, so that a key that is expected meanwhile is seen, or wakes it.
+        self._looks_for_overdue = False
         if self._expected:
             self._looks_for_overdue = True
             return 1000 * max(OVERDUE_SECONDS, self._expected[0][0] - time.monotonic())

@@ -53,7 +53,8 @@ class Waiter:
                     lock.acquire(timeout=left if left < threading.TIMEOUT_MAX else -1)
             finally:
                 self.signal = None
-                _line().wake_next()
+                if not self.is_main:
+                    _line().wake_next()
         return self.arrived.popleft()
 
     async def atake(self, until: float = math.inf) -> Any:
@@ -96,7 +97,7 @@ class _Line:
         before, self._moved = self._moved, time.monotonic()
         is_held_up = self._moved - before > LINE_SECONDS
         with suppress(IndexError):
-            # One that is not asleep wakes no other. Nor may the main thread, if a signal's handler holds it.
+            # One that is not asleep wakes no other. Nor does the main thread, which a signal may stop.
             while not _release(waiter := self._waiters.popleft()) or waiter.is_main or is_held_up:
                 pass
 

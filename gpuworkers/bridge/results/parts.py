@@ -98,7 +98,7 @@ class _Wait:
         self._mailbox, self._ending = sender.mailbox(), None
         if isinstance(self._backend, RedisBackend):  # It subscribes only once the stream has gone quiet.
             key = self._backend.get_key_for_task(result.id)
-            self._ending = Watch(sender.results(), self._backend, key, time.monotonic())
+            self._ending = Watch(sender.results(), self._backend, key, time.monotonic(), is_one_of_many=True)
         self.waiter = self._ending.waiter if self._ending else Waiter()
         self._mailbox.add(self.waiter, address)
         sender.parts().watch(address)

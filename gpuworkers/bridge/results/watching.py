@@ -45,15 +45,25 @@ class Watch:
 
     __slots__ = ("_has_looked", "_is_watched", "_key", "_listener", "_mailbox", "_watch_at", "waiter")
 
-    def __init__(self, watcher: ResultWatcher, backend: Any, key: bytes, announced_since: float) -> None:
+    def __init__(
+        self,
+        watcher: ResultWatcher,
+        backend: Any,
+        key: bytes,
+        announced_since: float,
+        *,
+        is_one_of_many: bool = False,
+    ) -> None:
+        """The listener keeps the time by key, so each of many waits in a row for one key keeps its own."""
         self.waiter, self._has_looked = Waiter(), False
         self._mailbox, self._listener, self._key = watcher.mailbox, watcher.listener_of(backend), key
         self._is_watched, self._watch_at = False, -math.inf
         self._mailbox.add(self.waiter, key)
         stored, until = self._listener.take_recent(key), announced_since + PATIENCE_SECONDS
         if time.monotonic() < until:
-            self._watch_at = math.inf
-            self._listener.expect(key, until)
+            self._watch_at = until if is_one_of_many else math.inf
+            if not is_one_of_many:
+                self._listener.expect(key, until)
             if stored:
                 self.waiter.arrived.append(stored)
 
