@@ -11,7 +11,7 @@ HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 CUDA := $(if $(HAS_GPU),-cuda)
 
 CELERY_TESTS := tests/unit/test_upstream.py $(addprefix tests/acceptance/,test_calls.py test_stored_results.py \
-	test_chords_in_outages.py)
+	test_chords_in_outages.py test_shortcut.py)
 
 .PHONY: demo test test-slow test-all test-celery lint mutate bench card-check card-bundle programs
 

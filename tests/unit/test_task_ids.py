@@ -9,7 +9,8 @@ def test_ids_are_distinct_random_uuids():
     ids = TaskIds()
     made = {ids.new() for _ in range(1000)}
     assert len(made) == 1000
-    assert {uuid.UUID(each).version for each in made} == {4}
+    assert {(uuid.UUID(each).version, uuid.UUID(each).variant) for each in made} == {(4, uuid.RFC_4122)}
+    assert {str(uuid.UUID(each)) for each in made} == made
 
 
 def test_a_forked_process_does_not_repeat_its_parents_ids():

@@ -85,7 +85,11 @@ class OutboxProducer:
         }
         priorities = self.runtime.sender.priorities
         rank = priorities.of_option(priority) if priority else priorities.default
-        element = with_share(self.encode(fields), self.tenant, rank, self.variant)
+        try:
+            encoded = self.encode(fields)
+        except (TypeError, UnicodeError):  # msgspec takes no subclass of float or str, and no lone surrogate.
+            encoded = _as_kombu_does(fields)
+        element = with_share(encoded, self.tenant, rank, self.variant)
         where = (self.model, routing_key, rank)
         message = Message(
             element, *where, 1, self.tenant, self.max_waiting, self.payload, variant=self.variant

@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 from celery import signals
+from celery.app.routes import MapRoute
 
 from ...runtime import Runtime
 from ..upstream.app import setting
@@ -22,6 +23,8 @@ from .publisher import retry_policy
 _OF_THE_CALL = frozenset({"task_id", "deadline", "priority"})
 _USUAL_TYPES = ((tuple, dict, str, int), (list, dict, str, int))
 """Of `args`, `kwargs`, `task_id` and `priority`."""
+_TABLES = frozenset({MapRoute})
+"""Any other kind of router is shown all of a call's options."""
 _RARE = ("routing_key", "exchange", "expires", "compression", "delivery_mode")
 """Of a task's own options, those that are left to Celery."""
 
@@ -55,9 +58,11 @@ class Shortcut:
             return False
         if signals.before_task_publish.receivers or is_watched(app):
             return False
-        if self._has_own_send_task or app.send_task is not runtime.sender:
+        if self._has_own_send_task or app.send_task is not runtime.sender or task.name not in runtime.tasks:
             return False
         amqp = self._amqp
+        if self._protocol != 2 or not _TABLES.issuperset(map(type, amqp.router.routes)):
+            return False
         return _are_celerys(
             apply_async,
             task.shadow_name,
@@ -104,6 +109,10 @@ class Shortcut:
         return self._app.amqp
 
     @cached_property
+    def _protocol(self) -> Any:
+        return self._app.conf.task_protocol
+
+    @cached_property
     def _defaults(self) -> dict[str, Any]:
         """Celery too reads these only once."""
         conf, policy = self._app.conf, retry_policy(self._app)
@@ -124,6 +133,6 @@ def _are_celerys(*methods: Any) -> bool:
     """A wrapper may copy a function's name and module, but not its globals."""
     for method in methods:
         function = method.__func__ if type(method) is MethodType else method
-        if type(function) is not FunctionType or function.__globals__["__package__"] != "celery.app":
+        if type(function) is not FunctionType or function.__globals__.get("__package__") != "celery.app":
             return False
     return True

@@ -7,8 +7,10 @@ from celery._state import _set_task_join_will_block
 from celery.app import base
 from kombu.common import oid_from
 
-_spellings: dict[tuple[str | None, str], tuple[str, ...]] = {}
-"""By an app's namespace and a setting's name, the names that it may have been given under."""
+from .versions import BEFORE_5_7
+
+_searches: dict[tuple[str | None, str], list[tuple[str, ...]]] = {}
+"""By an app's namespace and a setting's name, the spellings that each pass over the layers looks for."""
 
 
 def wrap_connections(app: Any, wrapper: Callable[..., Any]) -> None:
@@ -52,11 +54,14 @@ def forbid_waiting_for_results() -> None:
 def setting(app: Any, name: str) -> Any:
     """`app.conf[name]`, for what every call asks. Celery's own look-up raises and catches six errors."""
     conf = app.conf
-    if app.configured and (spellings := _spellings.get((conf.prefix, name))):
-        for layer in conf.maps:
-            for spelling in spellings:
-                if spelling in layer:
-                    return layer[spelling]
+    if app.configured:
+        for spellings in _searches.get((conf.prefix, name), ()):
+            for layer in conf.maps:
+                for spelling in spellings:
+                    if spelling in layer:
+                        return layer[spelling]
     value = conf[name]
-    _spellings[conf.prefix, name] = tuple(dict.fromkeys(conf._to_keys(name)))
+    spellings = tuple(dict.fromkeys(conf._to_keys(name)))
+    # In Celery 5.6 the namespace's spelling wins whichever layer has it. Later, the first layer wins.
+    _searches[conf.prefix, name] = [(each,) for each in spellings] if BEFORE_5_7 else [spellings]
     return value

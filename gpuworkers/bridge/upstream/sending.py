@@ -23,10 +23,11 @@ def event_dispatcher(app: Any) -> Any:
 def tell_result(result: Any, meta: dict[str, Any], *, quietly: bool = False) -> None:
     """Give an `AsyncResult` what its backend has stored. It keeps that only if it is a final state.
 
-    `quietly` leaves its promise for `fulfil`. A fulfilled promise and its result are a cycle, which keeps the
-    value in memory until the next garbage collection.
+    `quietly` leaves a promise that has no callbacks for `fulfil`. A fulfilled promise and its result are a
+    cycle, which keeps the value in memory until the next garbage collection.
     """
-    if not quietly:
+    promise = result.on_ready
+    if not quietly or promise._svpending is not None or promise._lvpending:
         result._maybe_set_cache(meta)
     elif meta["status"] in states.READY_STATES:
         result._set_cache(meta)
