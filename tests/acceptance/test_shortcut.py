@@ -198,12 +198,13 @@ def test_limits_that_celery_refuses_are_still_refused(declare):
 
 
 @pytest.mark.parametrize("name", ["before_task_publish", "after_task_publish", "task_sent"])
-def test_a_receiver_that_is_connected_after_the_first_call_hears_the_next(declare, name):
-    task, heard = declare(), []
-    task.delay(1)
-    getattr(signals, name).connect(lambda sender, **_: heard.append(sender), weak=False)
-    task.delay(2)
-    assert heard == ["echo"]
+def test_a_receiver_that_is_connected_after_the_first_call_closes_it(declare, name):
+    task = declare()
+    with shortcuts() as taken:
+        task.delay(1)
+        getattr(signals, name).connect(lambda **_: None, weak=False)
+        task.delay(2)
+    assert taken.call_count == 1
 
 
 @pytest.mark.parametrize("how", ["wraps", "autospec"])

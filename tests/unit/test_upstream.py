@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -20,6 +21,7 @@ from kombu.transport.redis import Transport
 from gpuworkers.bridge.connection import open_broker
 from gpuworkers.bridge.messages import Stored
 from gpuworkers.bridge.results.writer import ResultWriter, chord_state
+from gpuworkers.bridge.sending import shortcut
 from gpuworkers.bridge.upstream import app as app_steps
 from gpuworkers.bridge.upstream import backend as steps
 from gpuworkers.bridge.upstream import requests, sending
@@ -286,6 +288,58 @@ def test_a_result_can_be_told_of_its_ending_and_raises_its_parents(app):
     assert not steps.is_waiting(first)
     with pytest.raises(KeyError):
         steps.raise_parent_error(second)
+
+
+def test_a_result_that_is_told_quietly_keeps_its_promise_for_later_unless_that_has_callbacks(app):
+    ending = {"status": states.SUCCESS, "result": 1}
+    for callbacks in range(3):
+        result, heard = app.AsyncResult("id"), []
+        for _ in range(callbacks):
+            result.on_ready.then(heard.append)
+        sending.tell_result(result, {"status": states.STARTED, "result": None}, quietly=True)
+        assert steps.is_waiting(result)
+        sending.tell_result(result, ending, quietly=True)
+        assert (result.get(), result.on_ready.ready) == (1, bool(callbacks))
+        sending.fulfil(result)
+        assert (result.on_ready.ready, heard) == (True, [result] * callbacks)
+
+
+@pytest.mark.parametrize("weak", [False, True])
+def test_a_result_is_untracked_until_celery_waits_for_it(app, weak):
+    result = app.AsyncResult("id")
+    assert steps.is_untracked(app.backend, result)
+    app.backend.add_pending_result(result, weak=weak)
+    assert not steps.is_untracked(app.backend, app.AsyncResult("another"))
+    app.backend.result_consumer.subscribed_to.clear()
+    assert not steps.is_untracked(app.backend, result)
+
+
+def test_a_task_has_no_option_for_sending_that_the_shortcut_does_not_know(app):
+    assert set(sending.own_options(app.echo)) == {
+        *shortcut._RARE,
+        *("queue", "priority", "serializer", "time_limit", "soft_time_limit"),
+        *("immediate", "mandatory"),  # The producer drops these.
+    }
+
+
+@pytest.mark.parametrize("change", [None, "task_always_eager", "given"])
+@pytest.mark.parametrize(
+    ("namespace", "given"),
+    [
+        (None, "task_always_eager"),
+        (None, "CELERY_ALWAYS_EAGER"),
+        ("CELERY", "CELERY_TASK_ALWAYS_EAGER"),
+        ("CELERY", "CELERY_ALWAYS_EAGER"),
+        ("shop", "shop_task_always_eager"),
+    ],
+)
+def test_a_setting_is_found_under_the_name_and_in_the_layer_that_celery_would_take(namespace, given, change):
+    app = Celery(set_as_current=False)
+    app.config_from_object(SimpleNamespace(**{given: "configured"}), namespace=namespace)
+    assert app_steps.setting(app, "task_always_eager") == app.conf.task_always_eager
+    if change:
+        app.conf[given if change == "given" else change] = "changed"
+    assert app_steps.setting(app, "task_always_eager") == app.conf.task_always_eager
 
 
 def test_waiting_for_a_result_can_be_forbidden(app):
