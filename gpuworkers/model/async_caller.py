@@ -69,7 +69,7 @@ class _SoftLimited(Turns[Any]):
     def throw(self, *error: Any) -> Any:
         attempt = self._attempt
         if attempt.soft_limit_error and not attempt.stopped and isinstance(error[0], asyncio.CancelledError):
-            error, attempt.soft_limit_error = (_also_a_cancellation(attempt.soft_limit_error)(),), None
+            error, attempt.soft_limit_error = (_also_a_cancellation(attempt.soft_limit_error)(),), None  # type: ignore[arg-type]
             attempt.task.uncancel()
         return super().throw(*error)
 
@@ -179,7 +179,8 @@ class AsyncCaller:
             async with self._model_for(item) as model:
                 returned = work.spec.begin(work.task, model, item.row, shared)
                 return await self._outcome(attempt, returned, replay)
-        except _also_a_cancellation(self._tracer.soft_limit_error) as raised:  # The call has failed.
+        except _also_a_cancellation(self._tracer.soft_limit_error) as raised:  # type: ignore[arg-type]
+            # The call has failed.
             raise self._tracer.soft_limit_error().with_traceback(raised.__traceback__) from None
 
     @asynccontextmanager
