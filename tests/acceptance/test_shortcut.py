@@ -19,6 +19,7 @@ from gpuworkers import GpuPool
 from gpuworkers.bridge.sending.shortcut import Shortcut
 from gpuworkers.bridge.sending.task import GpuTask
 from gpuworkers.bridge.upstream.current import as_current_task
+from gpuworkers.runtime import runtime_of
 from tests.support.redis_server import RedisServer
 from tests.support.site import drop_subscriptions
 from tests.support.waiting import PATIENCE_SECONDS
@@ -43,9 +44,10 @@ def declare(server, monkeypatch):
         monkeypatch.setattr(each, "receivers", [])  # Whatever earlier tests have left connected.
     apps = []
 
-    def declare(settings=None, namespace=None, **options):
+    def declare(settings=None, namespace=None, before_the_pool=lambda app: None, **options):
         apps.append(app := Celery("shop", broker=server.url, backend=server.url, set_as_current=False))
         app.config_from_object(dict(settings or {}), namespace=namespace)
+        before_the_pool(app)
         gpu = GpuPool(app)
 
         @gpu.model(memory="1GiB", framework="other", queues=["old"])
@@ -233,6 +235,20 @@ def test_a_patch_that_is_made_after_the_first_call_sees_the_next(declare, owner,
     with mock.patch.object(owner(task.app), name, replacement):
         task.delay(2)
     assert seen == [True]
+
+
+def test_a_patch_that_is_older_than_the_pool_sees_each_call(declare):
+    send_task = mock.Mock()
+    declare(before_the_pool=lambda app: setattr(app, "send_task", send_task)).delay(1)
+    assert send_task.call_count == 1
+
+
+def test_a_worker_never_takes_it_since_its_sends_wait_out_an_outage(declare):
+    task = declare()
+    runtime_of(task.app).in_ordinary_worker = True
+    with shortcuts() as taken:
+        task.delay(1)
+    assert not taken.called
 
 
 def test_a_call_from_within_a_task_is_its_child(server, declare):
