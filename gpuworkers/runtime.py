@@ -3,8 +3,8 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -120,6 +120,15 @@ class Runtime:
                     refuse_clash(broker, self.project, self.models)
                 self._broker = broker
             return self._broker
+
+    @contextmanager
+    def connected(self) -> Iterator["Broker"]:
+        """`connect`, for a block in which a fault of Redis's becomes a `BrokerError` with its remedy."""
+        from .broker.connection import explained
+
+        broker = self.connect()
+        with explained(broker.address):
+            yield broker
 
     @cached_property
     def payloads(self) -> "Payloads":

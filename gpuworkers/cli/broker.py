@@ -1,11 +1,10 @@
 """`gpuworkers broker`"""
 
 import signal
-from contextlib import suppress
 
 import click
 
-from .invocation import Invocation
+from .invocation import Invocation, until_stopped
 
 
 @click.command("broker")
@@ -13,8 +12,7 @@ from .invocation import Invocation
 def command(invocation: Invocation) -> None:
     """Keep the private Redis running until Ctrl-C, and print its URL."""
     runtime = invocation.runtime
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):
+    with until_stopped():
         click.echo(runtime.connect().address)
         if not runtime.private_broker:  # Exiting would make a Procfile runner stop everything else.
             click.echo("That broker is configured, so no private Redis is started.", err=True)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import signal
-from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -11,6 +9,7 @@ import click
 
 from ..settings.home import state_folder
 from . import _media
+from .invocation import until_stopped
 
 _GRACE_SECONDS = 1
 """A paused clip keeps its request open, so to wait for the last one would be to wait in vain."""
@@ -38,14 +37,13 @@ def command(index_path: Path, host: str, port: int, token_file: TextIO | None, p
         from ._browser_guard import BrowserGuard
 
     guard = guard_of(token_file.read() if token_file else None)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # uvicorn raises it again once it has stopped.
     with (
         Index(index_path, create=False) as index,
         browse_app(index_path, index, state_folder("browse")) as app,
         listen(host, port, has_token=isinstance(guard, TokenGuard)) as listener,
     ):
         models = ["indexer", "siglip"] if index.has_text else ["indexer"]
-        with suppress(KeyboardInterrupt), _media.workers(models, pool):
+        with until_stopped(), _media.workers(models, pool):
             if index.has_text:  # The user's first search would otherwise wait for both of these.
                 index.search(text="a photo", top=1)  # It loads the model and the sketches.
                 index.search(text="a photo", top=1)  # A second search lays the sketches out.

@@ -11,7 +11,6 @@ import click
 from rich.console import Console
 
 from ..bridge.dead import DeadLetter, DeadLetters
-from ..broker.connection import explained
 from ..calls.error_text import escaped_lines, one_line
 from ..errors import ConfigError
 from ..monitor.columns import Columns
@@ -28,9 +27,7 @@ def command(context: click.Context) -> None:
     """Manage tasks that kept crashing, and messages that cannot be read."""
     cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")  # A letter may hold any text.
     runtime = context.obj.runtime
-    broker = runtime.connect()
-    context.with_resource(explained(broker.address))
-    context.obj = DeadLetters(broker, runtime.payloads)
+    context.obj = DeadLetters(context.with_resource(runtime.connected()), runtime.payloads)
 
 
 @command.command("list")

@@ -4,7 +4,6 @@ import sys
 
 import click
 
-from ..broker.connection import explained
 from ..fleet.drain import Drainer
 from .invocation import Invocation
 
@@ -16,7 +15,7 @@ from .invocation import Invocation
 @click.pass_obj
 def command(invocation: Invocation, gpu: str, host: str | None, undo: bool) -> None:
     """Take a card out of service, and wait until nothing runs on it."""
-    with explained(invocation.runtime.connect().address):
+    with invocation.runtime.connected():
         drainer = Drainer(invocation.runtime, gpu, host)
         if not undo:
             _drain(drainer)

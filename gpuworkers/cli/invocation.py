@@ -1,6 +1,8 @@
-"""What every subcommand shares: the app that `-A` names, and the ways to take a size and print JSON."""
+"""What every subcommand shares: the app that `-A` names, how to print JSON, and how to be stopped."""
 
 import json
+import signal
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -52,3 +54,9 @@ class Invocation:
 
 def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2))
+
+
+def until_stopped() -> AbstractContextManager[None]:
+    """A block that Ctrl-C or SIGTERM ends quietly. uvicorn catches both, and raises them again at its end."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    return suppress(KeyboardInterrupt)

@@ -8,7 +8,6 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from ..broker.connection import explained
 from ..broker.ledger import Ledger
 from ..devices.inventory import Inventory
 from ..errors import ConfigError, NoRoomError
@@ -67,8 +66,8 @@ def _real(runtime: Runtime) -> tuple[Plan, str | None]:
     models = runtime.all_models()
     inventory, accounts = Inventory(runtime.settings, [model for model in models if model.replicas.max]), []
     for card in inventory.cards():
-        with explained(runtime.connect().address):
-            (now,) = Ledger(runtime.connect()).accounts([card], runtime.settings.headroom)
+        with runtime.connected() as broker:
+            (now,) = Ledger(broker).accounts([card], runtime.settings.headroom)
         accounts.append(
             now.keeping(each for each in now.claims if each.job or each.name not in runtime.models)
         )

@@ -5,7 +5,6 @@ import sys
 
 import click
 
-from ..broker.connection import explained
 from ..fleet.reload import carry_out
 from ..fleet.rollout import Reload
 from .invocation import Invocation
@@ -19,11 +18,10 @@ def command(invocation: Invocation, model: str) -> None:
     runtime = invocation.runtime
     runtime.all_models()
     runtime.model(model)
-    broker = runtime.connect()
     reload = Reload(model, click.echo)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with explained(broker.address):
+        with runtime.connected() as broker:
             carry_out(reload, broker, click.echo)
     except KeyboardInterrupt:
         partly = "Some workers may still serve the old version. Run it again to finish."

@@ -1,8 +1,6 @@
 """`gpuworkers serve`"""
 
 import re
-import signal
-from contextlib import suppress
 from importlib.util import find_spec
 from typing import TextIO
 
@@ -11,7 +9,7 @@ import click
 from ..errors import ConfigError
 from ..settings.schema import check_table
 from ..settings.units import parse_duration
-from .invocation import READY_MADE_APP, Invocation
+from .invocation import READY_MADE_APP, Invocation, until_stopped
 
 _READY_MADE_TASKS = ("gpuworkers.tasks.detect", "gpuworkers.tasks.embed")
 """Its other tasks are steps of `gpuworkers detect` and `gpuworkers index`."""
@@ -79,8 +77,7 @@ def command(
     runtime = invocation.runtime
     chosen = tasks or (_READY_MADE_TASKS if invocation.app == READY_MADE_APP else None)
     app = with_shortcut(build_app(runtime.app, tasks=chosen, guard=guard, limits=limits), root_path)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # uvicorn raises it again once it has stopped.
-    with listen(host, port, has_token=isinstance(guard, TokenGuard)) as listener, suppress(KeyboardInterrupt):
+    with listen(host, port, has_token=isinstance(guard, TokenGuard)) as listener, until_stopped():
         runtime.connect()
         url = url_of(listener)
         click.echo(f"Serving at {url}, and {url}/docs lists the tasks.", err=True)

@@ -14,7 +14,7 @@ from ..errors import BrokerError
 from ..monitor.exporter import parse_address, serve_metrics
 from ..monitor.status import Observer
 from ..monitor.terminal import status_view
-from .invocation import Invocation, json_option, print_json
+from .invocation import Invocation, json_option, print_json, until_stopped
 
 REFRESH_SECONDS = 1.0
 
@@ -49,8 +49,7 @@ def command(invocation: Invocation, watch: bool, metrics: str | None, as_json: b
 
 def _export(invocation: Invocation, address: str) -> None:
     host, port = parse_address(address)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):
+    with until_stopped():
         click.echo(serve_metrics(Observer(invocation.runtime), host, port))
         while True:
             signal.pause()

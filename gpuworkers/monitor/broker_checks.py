@@ -11,7 +11,7 @@ from kombu.exceptions import OperationalError
 
 from ..bridge.support import SUPPORTED_BACKENDS, is_supported_backend, require_supported
 from ..bridge.upstream.queues import monitors_channels
-from ..broker.connection import Broker, explained
+from ..broker.connection import Broker
 from ..broker.needs import needs_of_monitors, needs_of_queues, needs_of_results, require
 from ..broker.server import Server, describe_server
 from ..errors import GpuWorkersError
@@ -25,8 +25,7 @@ CLOCK_TOLERANCE_SECONDS = 1.0
 
 def check_broker(runtime: Runtime) -> Iterator[Finding]:
     try:
-        broker = runtime.connect()
-        with explained(broker.address):
+        with runtime.connected() as broker:
             offset = broker.clock.measure()
             server = describe_server(broker)
         server.require_recent()

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from ..bridge.dead import DeadLetters
-from ..broker.connection import Broker, explained
+from ..broker.connection import Broker
 from ..broker.drains import Drains
 from ..broker.ledger import Ledger
 from ..broker.records import Holder
@@ -38,8 +38,7 @@ class Observer:
 
     def read(self, *, histograms: bool = False, history: bool = False) -> Status:
         """`histograms` adds each model's, for the metrics. `history` adds its last minutes, for charts."""
-        broker = self._runtime.connect()
-        with explained(broker.address):
+        with self._runtime.connected() as broker:
             holders, now = Registry(broker).holders(), broker.now()
             cards = self._cards(broker, holders)
             workers = [
@@ -54,9 +53,7 @@ class Observer:
                 side = sorted({queue for worker in own for queue in worker.side_queues})
                 backlog, totals = Registry(broker).backlog(name, [*extra, *side]), Totals(broker).read(name)
                 situation = Situation(name, own, backlog, Registry(broker).note(name), accounts)
-                model = _model(broker, situation, totals) | _recent(
-                    Totals(broker), name, now, history=history
-                )
+                model = _model(broker, situation, totals) | _recent(broker, name, now, history=history)
                 models.append(model | {"histograms": histograms_in(totals)} if histograms else model)
                 queues[name] = {each: n for each, n in backlog.queues.items() if n or each not in side}
             return {
@@ -185,7 +182,8 @@ def _model(broker: Broker, situation: Situation, totals: Mapping[str, float]) ->
     }
 
 
-def _recent(totals: Totals, name: str, now: float, *, history: bool) -> dict[str, Any]:
+def _recent(broker: Broker, name: str, now: float, *, history: bool) -> dict[str, Any]:
+    totals = Totals(broker)
     steps = totals.steps(name, now, traffic.KEPT_SECONDS if history else traffic.LATENCY_SECONDS)
     errors = [
         {

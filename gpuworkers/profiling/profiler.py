@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..broker.connection import explained
 from ..broker.ledger import Ledger
 from ..declarations import TaskSpec
 from ..devices.inventory import Inventory
@@ -54,8 +53,8 @@ def _roomy_cap(runtime: Runtime, inventory: Inventory, model: ModelSettings, gpu
     """Takes free room beyond the model's own slot, but waits for no more than that slot."""
     if not gpus:
         return model.memory
-    with explained(runtime.connect().address):
-        accounts = Ledger(runtime.connect()).accounts(inventory.cards(gpus), runtime.settings.headroom)
+    with runtime.connected() as broker:
+        accounts = Ledger(broker).accounts(inventory.cards(gpus), runtime.settings.headroom)
     accounts = [account for account in accounts if not account.drained] or accounts
 
     def on_enough_cards(sizes: Iterable[int]) -> int:

@@ -30,7 +30,7 @@ class _ForOneTask(_ForOneWorker):
         return xhtml_unescape(self.get_argument("workername", required=True))
 
 
-class TimeLimits(_ForOneTask, control.TaskTimout):
+class TimeLimitsButton(_ForOneTask, control.TaskTimout):
     """Flower's script takes this one refusal for HTML, and shows nothing if it is plain text."""
 
     def write(self, chunk: Any) -> None:
@@ -38,11 +38,11 @@ class TimeLimits(_ForOneTask, control.TaskTimout):
         super().write(f"<p>{xhtml_escape(chunk)}</p>" if is_for_script else chunk)
 
 
-class RateLimit(_ForOneTask, control.TaskRateLimit):
+class RateLimitButton(_ForOneTask, control.TaskRateLimit):
     pass
 
 
-class Revoke(PoolHandler, control.TaskRevoke):
+class RevokeButton(PoolHandler, control.TaskRevoke):
     @authenticated
     async def post(self, task_id: str) -> None:
         task = self.application.events.state.tasks.get(task_id)
@@ -75,9 +75,9 @@ _FOR_ONE_WORKER = {
     "queue/cancel-consumer": control.WorkerQueueCancelConsumer,
 }
 BUTTONS: dict[str, type] = {
-    r"/api/task/timeout/(.+)": TimeLimits,
-    r"/api/task/rate-limit/(.+)": RateLimit,
-    r"/api/task/revoke/(.+)": Revoke,
+    r"/api/task/timeout/(.+)": TimeLimitsButton,
+    r"/api/task/rate-limit/(.+)": RateLimitButton,
+    r"/api/task/revoke/(.+)": RevokeButton,
     **{
         rf"/api/worker/{path}/(.+)": type(stock.__name__, (_ForOneWorker, stock), {})
         for path, stock in _FOR_ONE_WORKER.items()

@@ -9,9 +9,8 @@ from urllib.parse import quote, unquote
 from tornado.web import RequestHandler, authenticated
 
 from ...bridge.dead import DeadLetter, DeadLetters
-from ...broker.connection import explained
 from ...calls.error_text import one_line
-from . import figures
+from ..words import format_age
 from .handler import PoolHandler, Refusal
 
 logger = logging.getLogger(__name__)
@@ -33,14 +32,8 @@ class DeadLettersPage(PoolHandler):
         ]
         self.set_header("Cache-Control", "no-store")
         self.set_header("Content-Security-Policy", "frame-ancestors 'self'")
-        self.render(
-            "gpus-dead.html",
-            total=total,
-            rows=[_row(letter) for letter in letters],
-            done=done,
-            locked=self._why_locked(),
-            figures=figures,
-        )
+        rows = [_row(letter) for letter in letters]
+        self.render("gpus-dead.html", total=total, rows=rows, done=done, locked=self._why_locked())
 
     @authenticated
     async def post(self) -> None:
@@ -68,15 +61,15 @@ class DeadLettersPage(PoolHandler):
 
     def _read(self) -> tuple[int, list[DeadLetter]]:
         runtime = self.watch.runtime
-        letters = DeadLetters(broker := runtime.connect(), runtime.payloads)
-        with explained(broker.address):
+        with runtime.connected() as broker:
+            letters = DeadLetters(broker, runtime.payloads)
             return letters.count(), letters.all(MOST_LISTED)[::-1]
 
     def _act(self, action: str, ids: Sequence[str]) -> int:
         """Returns how many were still there."""
         runtime = self.watch.runtime
-        letters = DeadLetters(broker := runtime.connect(), runtime.payloads)
-        with explained(broker.address):
+        with runtime.connected() as broker:
+            letters = DeadLetters(broker, runtime.payloads)
             return sum(
                 letters.retry(letter, runtime.app.backend) if action == "retry" else letters.purge(letter)
                 for letter in filter(None, map(letters.get, ids))
@@ -88,4 +81,4 @@ def _row(letter: DeadLetter) -> dict[str, str]:
     texts = {"id": letter.id, "task": letter.task or "An unreadable message", "model": letter.model}
     texts |= {"reason": letter.reason.partition("\n")[0], "worker": letter.worker}
     shown = {name: one_line(text) for name, text in texts.items()}
-    return shown | {"quoted": quote(letter.id, safe=""), "age": figures.format_age(time.time() - letter.time)}
+    return shown | {"quoted": quote(letter.id, safe=""), "age": format_age(time.time() - letter.time)}

@@ -3,25 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ...calls.error_text import escaped_lines
-from ...settings.units import format_size
-from ..notes import notices, out_of_service, service, troubles
+from ..notes import out_of_service
 from ..status import Status
-from ..words import error_source, format_age, format_duration, format_rate, variants_held, where, worker_state
-
-# The templates find these here too.
-__all__ = [
-    "error_source",
-    "escaped_lines",
-    "format_age",
-    "format_rate",
-    "format_size",
-    "notices",
-    "service",
-    "troubles",
-    "variants_held",
-    "worker_state",
-]
+from ..words import format_duration, where
 
 HUES = 6
 """How many `hue-N` classes the page's style sheet has."""

@@ -10,7 +10,7 @@ from ...bridge.upstream.flower import before_start, load_templates_with
 from ...runtime import runtime_of
 from . import password
 from .views import routes
-from .watch import Watch
+from .watch import PoolWatch
 
 _OUR_TEMPLATES = Path(__file__).parent
 _INSERTS = {
@@ -39,7 +39,7 @@ def _extend(flower: Any) -> None:
     if runtime.models_only:  # A user's own app keeps Flower's default.
         password.stay_on_loopback_without_one(flower.options)
     runtime.uses_models = False
-    watch = Watch(flower, runtime)
+    watch = PoolWatch(flower, runtime)
     prefix = flower.options.url_prefix
     # Routes that are added later are tried before Flower's own.
     flower.add_handlers(".*", [rewrite_handler(each, prefix) if prefix else each for each in routes(watch)])

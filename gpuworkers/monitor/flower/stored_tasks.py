@@ -13,7 +13,7 @@ from celery.events.state import Task
 from ...bridge.dead import DeadLetters
 from ...bridge.messages import Stored
 from ...bridge.sending.revoking import id_subjects, stamp_subjects
-from ...broker.connection import Broker, explained
+from ...broker.connection import Broker
 from ...broker.registry import Registry
 from ...broker.revokes import Revokes
 from ...runtime import Runtime
@@ -26,8 +26,7 @@ _UNSTARTED = (states.PENDING, states.RECEIVED, states.RETRY)
 
 def stored_task(runtime: Runtime, task_id: str) -> Any:
     """A dead letter, a countdown or a queued call, or else None."""
-    broker = runtime.connect()
-    with explained(broker.address):
+    with runtime.connected() as broker:
         if letter := DeadLetters(broker, runtime.payloads).get(task_id):
             story = "\n".join([*letter.history, letter.reason]).encode(errors="backslashreplace").decode()
             cause = f"A dead letter. See `gpuworkers dead show {task_id}`."
@@ -64,8 +63,7 @@ def _revoked(runtime: Runtime, tasks: Sequence[Any]) -> list[Any]:
     by_model: dict[str, dict[str, Any]] = defaultdict(dict)
     for task in tasks:
         by_model[runtime.tasks[task.name].model].update(dict.fromkeys(id_subjects(task.uuid), task))
-    broker = runtime.connect()
-    with explained(broker.address):
+    with runtime.connected() as broker:
         return [its[each] for model, its in by_model.items() for each in Revokes(broker).find(model, [*its])]
 
 

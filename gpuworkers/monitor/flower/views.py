@@ -18,15 +18,14 @@ from tornado.web import authenticated
 
 from ...errors import BrokerError
 from ..metrics import PoolCollector
-from . import charts, figures
 from .buttons import BUTTONS
 from .dead_letters import DeadLettersPage
 from .handler import PoolHandler
 from .stored_tasks import mark_revoked, stored_task
-from .watch import Watch
+from .watch import PoolWatch
 
 
-def routes(watch: Watch) -> list[URLSpec]:
+def routes(watch: PoolWatch) -> list[URLSpec]:
     given = {"watch": watch}
     return [
         URLSpec(r"/gpus", GpusPage, given, name="gpus"),
@@ -54,7 +53,7 @@ class GpusPage(PoolHandler):
         except BrokerError as error:
             trouble = str(error)
         self.set_header("Cache-Control", "no-store")
-        self.render(self.template, status=status, trouble=trouble, figures=figures, charts=charts)
+        self.render(self.template, status=status, trouble=trouble)
 
 
 class GpusFragment(GpusPage):
@@ -145,7 +144,7 @@ class QueueLengths(_WithGpuQueues, GetQueueLengths):
 
 
 class PoolMetrics(Metrics):
-    def initialize(self, watch: Watch) -> None:
+    def initialize(self, watch: PoolWatch) -> None:
         self._collector = PoolCollector(watch.observer)
 
     async def get(self) -> None:

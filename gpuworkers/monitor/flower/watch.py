@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 FOLLOW_SECONDS = 2.0
 
 
-class Watch:
+class PoolWatch:
     def __init__(self, flower: Any, runtime: Runtime) -> None:
         self._flower = flower
         self.runtime = runtime
