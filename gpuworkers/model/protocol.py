@@ -122,6 +122,8 @@ class Dormant(_Message, frozen=True):
 
     error: str | None = None
     """Why it cannot do that."""
+    variants: tuple[str, ...] = ()
+    """The names of those that it sleeps with."""
 
 
 class Loaded(_Message, frozen=True):

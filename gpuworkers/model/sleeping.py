@@ -22,12 +22,13 @@ def sleeping_when_told(
         if not isinstance(message, Offload):
             yield message
             continue
+        held = loaded().variants  # Before the offload, since `loaded` asks the framework for its figures.
         try:
             _offload(slot)
         except Exception as error:
             report(Dormant(str(error)))
             continue
-        report(Dormant())
+        report(Dormant(variants=held.names if held else ()))
         next(each for each in messages if isinstance(each, bytes))  # A `Boot`, with the same cards as before.
         try:
             _restore(slot)

@@ -45,7 +45,7 @@ class _Process:
 
 
 class Parking:
-    """It runs on the slot keeper's thread. Any thread may read `kept`, or call `close`."""
+    """It runs on the slot keeper's thread. Any thread may read `kept` and `variants`, or call `close`."""
 
     def __init__(
         self,
@@ -74,6 +74,11 @@ class Parking:
         if kept.cards is not None:
             return Kept("asleep", kept.process.pid, kept.size)
         return Kept("preloaded" if kept.measure_at else "preloading", kept.process.pid, kept.size)
+
+    @property
+    def variants(self) -> tuple[str, ...]:
+        """Those of a process that sleeps."""
+        return kept.process.sleeps_with if (kept := self._kept) else ()
 
     def keep(self, revision: Revision | None) -> None:
         """Keep a process of `revision` until the next wake, and none of any other."""

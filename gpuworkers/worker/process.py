@@ -77,6 +77,8 @@ class ModelProcess:
         """What it is sent when it is attached."""
         self.dormant: Future[str | None] = Future()
         """Done once it has preloaded or offloaded, or with the reason why it has not."""
+        self.sleeps_with: tuple[str, ...] = ()
+        """The variants that it held when it last offloaded."""
         self._exit: ProcessExited | None = None
         self._gone = Event()
         self._link, theirs = socket.socketpair()
@@ -186,6 +188,7 @@ class ModelProcess:
             if isinstance(report, (Started, Ran)):
                 self._is_running = isinstance(report, Started)
             elif isinstance(report, Dormant):
+                self.sleeps_with = report.variants
                 self._settle(report.error)
                 continue
             self._handle(report)

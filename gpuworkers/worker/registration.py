@@ -137,7 +137,7 @@ class Registration:
             idle_for=snapshot.idle_for or 0.0,
             loaded_for=snapshot.loaded_for,
             load_seconds=snapshot.load_seconds,
-            variants=snapshot.variants,
+            variants=snapshot.variants or keeper.parking.variants,
             min_replicas=model.replicas.min if self._options.parkable else None,
             figures=replace(snapshot.figures, buckets={}),
             fault=snapshot.fault or (outage and outage_fault(outage)) or self._progress.fault,

@@ -26,6 +26,15 @@ def ask(weights, size=0):
     torch.empty(size)
     return {"pid": os.getpid(), "card": torch.state.pin, "edition": library.EDITION}
 """
+VARIANTS = """
+@net.variants(memory="2MiB", each="1MiB")
+def heads(weights, name):
+    return name
+
+@gpu.task(model=net, variant_by="name")
+def pick(head, name):
+    return head
+"""
 LIBRARY = """
 import os, torch
 os.environ["CUDA_VISIBLE_DEVICES"] = "7"
@@ -34,12 +43,12 @@ EDITION = {}
 """
 
 
-def open_shop(site, config="", more="", **driver):
+def open_shop(site, config="", more="", app=APP, **driver):
     site.redis()
     cards = cuda_cards(site, 8, 8, bare=True, torch=True, **driver)
     site.configure(config)
     publish(site, 1, more)
-    site.app(APP)
+    site.app(app)
     return cards, site.start_worker("net")
 
 
@@ -75,7 +84,7 @@ def test_a_preloaded_process_holds_no_card_and_is_pinned_and_capped_on_whichever
 
 
 def test_a_model_sleeps_off_the_card_and_wakes_with_no_hook_or_else_loads_afresh(site):
-    cards, worker = open_shop(site, "[models.net]\nsleep = true")
+    cards, worker = open_shop(site, "[models.net]\nsleep = true", app=APP + VARIANTS)
     first = await_kept(site, worker, "asleep")
     assert (cards.slots(site.runtime), cards.held()) == ([(), ()], [0, 0])
 
@@ -83,7 +92,8 @@ def test_a_model_sleeps_off_the_card_and_wakes_with_no_hook_or_else_loads_afresh
     assert ask(site) == {"pid": first, "card": cards.uuids[0], "edition": 1}
     assert len(site.notes("load")) == 1
 
-    await_kept(site, worker, "asleep")
+    assert site.module.pick.delay("a").get(timeout=PATIENCE_SECONDS) == "a"
+    until(lambda: (record := site.record(worker))["kept"] and record["variants"] == ["a"])
     cards.change(0, foreign=7 * GiB)
     assert ask(site)["card"] == cards.uuids[1]
     assert not is_running(first)
