@@ -9,7 +9,6 @@ from collections.abc import AsyncIterator, Callable, Iterable, Set
 from contextlib import AbstractContextManager, ExitStack, aclosing, asynccontextmanager
 from contextvars import copy_context
 from enum import Enum, auto
-from functools import cache
 from typing import Any
 
 from ..calls.capture import capture
@@ -69,12 +68,11 @@ class _SoftLimited(Turns[Any]):
     def throw(self, *error: Any) -> Any:
         attempt = self._attempt
         if attempt.soft_limit_error and not attempt.stopped and isinstance(error[0], asyncio.CancelledError):
-            error, attempt.soft_limit_error = (_also_a_cancellation(attempt.soft_limit_error)(),), None  # type: ignore[arg-type]
+            error, attempt.soft_limit_error = (attempt.soft_limit_error(),), None
             attempt.task.uncancel()
         return super().throw(*error)
 
 
-@cache
 def _also_a_cancellation(kind: type[Exception]) -> type[Exception]:
     """While they wait, `TaskGroup` and `wait_for` end their tasks only for a `CancelledError`.
 
@@ -99,6 +97,7 @@ class AsyncCaller:
         self._model, self._tracer, self._parts = model, tracer, parts
         self._dropped, self._watch = dropped, watch
         self._variants = variants
+        self._soft_limit_error = _also_a_cancellation(tracer.soft_limit_error)
         self._line = asyncio.Lock()
         """Calls get their variants in order, or later ones could keep an earlier one from finding room."""
         self._attempts: dict[str, _Attempt] = {}
@@ -166,7 +165,7 @@ class AsyncCaller:
         if attempt.item.deadline < math.inf:
             timers.append(loop.call_at(attempt.item.deadline, attempt.stop, _Stop.DEADLINE))
         if order.soft_limit:
-            error = self._tracer.soft_limit_error
+            error = self._soft_limit_error
             timers.append(loop.call_later(order.soft_limit, attempt.strike_soft_limit, error))
         if order.hard_limit:
             timers.append(loop.call_later(order.hard_limit, attempt.stop, _Stop.TIME_LIMIT))
@@ -179,8 +178,7 @@ class AsyncCaller:
             async with self._model_for(item) as model:
                 returned = work.spec.begin(work.task, model, item.row, shared)
                 return await self._outcome(attempt, returned, replay)
-        except _also_a_cancellation(self._tracer.soft_limit_error) as raised:  # type: ignore[arg-type]
-            # The call has failed.
+        except self._soft_limit_error as raised:  # The call has failed.
             raise self._tracer.soft_limit_error().with_traceback(raised.__traceback__) from None
 
     @asynccontextmanager
