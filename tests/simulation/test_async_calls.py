@@ -6,8 +6,8 @@ import pytest
 
 from gpuworkers.scheduling.batching import HOLD_SECONDS
 from gpuworkers.worker import commands
-from gpuworkers.worker.transitions import DeliveryState
-from tests.simulation.messages import TIME_LIMIT
+from gpuworkers.worker.transitions import MOST_STORING_BATCHES, DeliveryState
+from tests.simulation.messages import ASYNC_TASKS, TIME_LIMIT
 from tests.simulation.world import World
 
 
@@ -95,3 +95,36 @@ def test_the_rate_counts_the_calls_that_run_side_by_side():
     began = world.now
     world.run_until(lambda: len(world.backend.results) >= 40)
     assert world.snapshot().figures.rate == pytest.approx(40 / (world.now - began), rel=0.4)
+
+
+@pytest.mark.parametrize(("task", "is_lowered"), [("async", False), ("batched", True)])
+def test_a_long_call_lowers_the_rate_before_it_ends_only_if_it_holds_up_the_others(task, is_lowered):
+    world = World.serving()
+    world.send("plain", task=task)
+    world.run_until(world.has_ended)
+    before, world.seconds_a_batch = world.snapshot().figures.rate, 1000
+    world.send("plain", task=task)
+    world.run_for(1)
+    assert (world.snapshot().figures.rate < before) == is_lowered
+
+
+@pytest.mark.parametrize(("task", "wanted"), [("async", 1), ("other async", None)])
+def test_a_call_that_waits_counts_against_the_next_fetch_only_if_it_has_a_place(monkeypatch, task, wanted):
+    monkeypatch.setattr("tests.simulation.world.batch_sizes", lambda batch: dict.fromkeys(ASYNC_TASKS, batch))
+    world, _ = started(*["plain"] * 4)
+    for _ in range(3):
+        world.send("plain", task="other async")
+    world.run_for(0.01)
+    world.send("plain", task=task, history={"limit": 1})  # A suspect waits for the others to end.
+    world.fetch()
+    assert (world.record.exchange and world.record.exchange.wanted) == wanted
+
+
+def test_a_batchs_worth_of_async_results_counts_as_one_batch_that_is_storing():
+    world = World.serving()
+    while world.record.exchange:
+        world.send("plain", task="async")
+        world.fetch()
+        world.step_process()
+        world.step_process()
+    assert len(world.record.calls_in(DeliveryState.STORING)) == MOST_STORING_BATCHES * world.batch

@@ -17,6 +17,8 @@ def answers(world):
 
 
 def test_latency_runs_from_sending_to_the_answer(world):
+    world.pass_time(1)
+    world.seconds_a_batch = 0.5
     world.send("plain")
     world.run_until(lambda: answers(world)[0])
     assert answers(world) == (1, pytest.approx(world.now - world.messages[0].sent))

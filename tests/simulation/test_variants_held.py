@@ -25,3 +25,30 @@ def test_while_async_calls_use_all_its_room_a_call_of_another_variant_is_left_fo
     world.run_for(1)
     assert world.runs == {first: 1} and [message.id for message in world.broker.queue] == [other]
     world.run_until(world.has_ended)
+
+
+def test_a_busy_worker_looks_ahead_for_other_variants_though_its_last_fetch_was_short():
+    world = World.serving(4, variant_room=2)
+    world.send("plain", variant="a")
+    world.fetch(more_queued=False)
+    world.step_process()
+    assert world.record.exchange.appetite.is_finishing
+
+
+def test_a_worker_is_not_on_its_last_batch_while_an_async_call_runs():
+    world = World.serving(4, variant_room=2)
+    world.seconds_a_batch = 5
+    world.send("plain", task="async")
+    world.run_for(0.01)
+    world.start("single")
+    assert not world.record.exchange.appetite.is_finishing
+
+
+def test_no_variant_is_loaded_ahead_of_a_batch_that_is_staged_or_filling():
+    world = World.serving(4, variant_room=2)
+    world.send("plain")
+    world.run_until(world.has_ended)
+    world.fetch("plain", more_queued=True)
+    assert not world.process.staged and not world.record.exchange.appetite.may_load
+    world.fetch("plain", "plain", "plain")
+    assert world.process.staged and not world.record.exchange.appetite.may_load

@@ -120,3 +120,10 @@ class Timing(Invariants):
         if exchange.wanted:
             assert exchange.steals == (not after.waiting and not running), "only an idle worker steals"
         assert all(exchange.wanted and turns > 0 for turns in exchange.turns.values()), "it has no such turn"
+        assert bool(exchange.appetite) == bool(exchange.wanted and self.world.variant_room), "an odd appetite"
+        if appetite := exchange.appetite:
+            has_next = after.waiting or self.record.batches_in(DeliveryState.STAGED)
+            is_free = not (has_next or running or appetite.loading)
+            assert appetite.may_load == is_free, "only a worker with no work in hand may load a variant"
+            is_finishing = running and not (has_next or self.record.calls_in(DeliveryState.RUNNING))
+            assert appetite.is_finishing == bool(is_finishing), "it is wrong about being on its last batch"
