@@ -103,7 +103,7 @@ class Replica:
         if self.state is OFFLOADING or (self.state is LOADING and self.has_slept):
             if agenda.due(self.since + COPY_SECONDS):
                 self._give_up_sleep(f"Moving its memory took over {COPY_SECONDS:g} s.")
-                self.leave(Goal.SERVE, at_once=True)
+                self.leave(Goal.SERVE)
         elif self.state is LOADING and agenda.due(self.since + self.settings.load_timeout):
             self.owner.load_failed(LoadError(_too_slow(self.settings)))
         if self.state is DRAINING and process is not None and not process.batches:

@@ -107,20 +107,18 @@ class Running:
             delivery, outcome = held.delivery, event.outcomes[held.delivery.tag]
             if outcome.kind is protocol.OutcomeKind.TIMED_OUT:
                 endings.append(Ending(delivery, Reason.TIMED_OUT))
-                continue
-            if outcome.kind is not protocol.OutcomeKind.UNSTORED:
+            elif outcome.kind is not protocol.OutcomeKind.UNSTORED:
                 is_spent = (
                     outcome.kind is protocol.OutcomeKind.REQUEUED and delivery.requeues >= blame.REQUEUE_LIMIT
                 )
                 endings.append(
                     Ending(delivery, Reason.REQUEUED_TOO_OFTEN if is_spent else Reason.RAN, outcome)
                 )
-                continue
-            refusal, runs = outcome.text, delivery.unstored + 1
-            if runs >= blame.UNSTORED_LIMIT:
+            elif (runs := delivery.unstored + 1) >= blame.UNSTORED_LIMIT:
+                refusal = outcome.text
                 endings.append(Ending(delivery, Reason.UNSTORED, outcome))
             else:  # Alone, since one result that is refused takes those that share its round trip along.
-                history = {"unstored": runs, "limit": 1}
+                refusal, history = outcome.text, {"unstored": runs, "limit": 1}
                 note = f"its result was refused: {refusal}"
                 self._table.hand_back(
                     [held], ReturnCause.UNSTORED, delay=blame.backoff(runs), history=history, note=note

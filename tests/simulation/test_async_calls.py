@@ -128,3 +128,35 @@ def test_a_batchs_worth_of_async_results_counts_as_one_batch_that_is_storing():
         world.step_process()
         world.step_process()
     assert len(world.record.calls_in(DeliveryState.STORING)) == MOST_STORING_BATCHES * world.batch
+
+
+def test_a_call_with_no_place_is_held_for_its_own_time_behind_an_older_one_that_waits_for_company():
+    world, _ = started(*["plain"] * 4)
+    world.send("patient")
+    world.run_for(HOLD_SECONDS + 0.01)
+    world.send("plain", task="async")
+    world.fetch()
+    assert len(world.snapshot().waiting) == 2
+
+
+@pytest.mark.parametrize(("task", "is_kept"), [("async", True), ("batched", False)])
+def test_a_call_waits_on_for_company_beside_an_async_result_but_not_beside_a_batchs(task, is_kept):
+    world = World.serving()
+    world.send("plain", task=task)
+    world.start()
+    world.step_process()  # It has run, and is storing.
+    world.fetch("patient")
+    world.pass_time(HOLD_SECONDS + 0.01)
+    assert bool(world.snapshot().waiting) == is_kept
+
+
+@pytest.mark.parametrize("ends_just_then", [False, True])
+def test_async_calls_are_not_suspected_when_a_batch_passes_its_time_limit(ends_just_then):
+    world, _ = started("plain")
+    world.start("timed")
+    if ends_just_then:
+        world.seconds_a_batch = 0
+        world.process.turn()  # The worker has yet to hear.
+    world.pass_time(TIME_LIMIT)
+    world.run_until(lambda: world.snapshot().figures.returns)
+    assert world.snapshot().figures.returns == {"bystander": 1 + ends_just_then}

@@ -403,3 +403,28 @@ def test_a_batch_that_hangs_as_it_stores_is_a_fault_even_once_its_calls_are_hand
     world.broker.queue.clear()
     world.run_for(STALL_SECONDS + 1)
     assert (world.record.held, "to be stored" in world.snapshot().fault) == ({}, True)
+
+
+def test_a_batch_is_recalled_once_and_for_the_first_reason(world):
+    world.fetch("plain", "urgent")
+    world.revoke(1)
+    world.tell(events.Shutdown())
+    world.run_until(lambda: returns(world))
+    assert (len(world.asked(commands.Recall)), returns(world)["plain"].cause) == (1, ReturnCause.BYSTANDER)
+
+
+def test_a_process_that_dies_of_what_it_outgrew_is_said_to_have(world):
+    world.start("hangs")
+    for how in ("ran out of host memory", "ran out of files"):
+        world.tell_of(world.replica, protocol.Outgrown(how))
+    world.kill_process()
+    world.run_until(lambda: returns(world))
+    assert "ran out of host memory" in returns(world)["hangs"].note
+
+
+def test_a_process_that_says_it_is_stuck_is_killed_at_once_and_its_batch_is_not_blamed(world):
+    world.start("hangs")
+    world.tell_of(world.replica, protocol.Stuck())
+    assert world.process.dead
+    world.run_until(lambda: returns(world))
+    assert returns(world)["hangs"].cause is ReturnCause.BYSTANDER

@@ -427,3 +427,12 @@ def test_with_a_backlog_a_call_needs_time_for_itself_and_what_is_ahead_of_it(ahe
     world.send("hurried", sent=world.now - last_start(0, 1, seconds * has_run) - margin)
     world.fetch(more_queued=True)
     assert world.snapshot().figures.missed_deadlines == (margin > 0)
+
+
+def test_an_idle_model_keeps_the_calls_behind_one_that_waits_for_company():
+    world = World.serving()
+    world.send("patient")
+    world.send("single", history={"limit": 1})
+    world.fetch()
+    world.pass_time(HOLD_SECONDS + 0.01)
+    assert held(world, DeliveryState.FETCHED) == 2

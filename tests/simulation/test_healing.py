@@ -177,3 +177,18 @@ def test_a_worker_that_stops_during_a_reload_says_so_and_logs_no_failure():
     world.tell(events.Shutdown())
     world.run_for(0.1)
     assert world.snapshot().stopping and not world.asked(commands.Log)
+
+
+def test_a_solo_worker_of_up_exits_with_the_error_of_its_first_load():
+    world = World(solo=True, under_up=True)
+    first, world.corrupt["1"] = world.state, "raises"
+    world.run_until(lambda: world.state is not first)
+    assert "corrupt" in str(first.error)
+
+
+def test_a_back_off_that_is_over_by_the_time_the_process_has_gone_does_not_cost_the_slot():
+    world = failing(under_up=True)
+    world.pass_time(2)
+    world.corrupt.clear()
+    world.run_until(lambda: world.state.model is ReplicaState.READY)
+    assert not world.asked(commands.ReleaseSlot)

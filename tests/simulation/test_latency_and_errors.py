@@ -39,3 +39,10 @@ def test_a_live_call_is_reported_only_if_it_failed(world, kind, failed):
     world.run_until(world.has_ended)
     endings = [ending for report in world.asked(commands.Report) for ending in report.endings]
     assert [ending.failed_items for ending in endings] == failed
+
+
+def test_the_rate_is_a_batchs_items_over_its_time(world):
+    world.seconds_a_batch = 0.5
+    world.send_all("plain", "plain")
+    world.run_until(world.has_ended)
+    assert world.snapshot().figures.rate == pytest.approx(4)

@@ -390,7 +390,7 @@ def test_a_figure_ends_no_worker_if_nothing_is_enforced_or_the_process_is_alread
     if enforce:
         world.tell_of(world.replica, events.SlotLost())
     world.tell_of(world.replica, events.Measured(world.process.pid, "too much"))
-    assert world.state.error is None
+    assert (world.state.error, world.process.dead) == (None, enforce)
 
 
 def test_a_worker_that_loses_its_slot_before_it_has_a_process_says_so():
@@ -539,6 +539,8 @@ def test_any_fault_of_sleep_costs_only_a_cold_load(step, fault):
     assert answer_a_call(world).pid == 2
     assert world.now - start == pytest.approx(COPY_SECONDS * (fault == "hangs"), abs=0.5)
     assert (world.snapshot().figures.restarts, world.snapshot().figures.loads) == (0, 2)
+    says_why = any("cannot sleep" in log.text for log in world.asked(commands.Log))
+    assert says_why or (step, fault) in [("offload_fault", "crashes"), ("restore_fault", "fails")]
 
 
 @pytest.mark.parametrize("state", [ReplicaState.DRAINING, ReplicaState.OFFLOADING, ReplicaState.PARKED])
@@ -567,6 +569,62 @@ def test_a_process_that_has_outgrown_a_limit_does_not_sleep():
     until(world, ReplicaState.PARKED)
 
     assert not world.asked(commands.Offload)
+
+
+@pytest.mark.parametrize("flaw", ["outgrown", "broken", "spent", "unmeasured"])
+def test_only_a_sound_process_sleeps(flaw):
+    max_tasks = 1 if flaw == "spent" else None
+    world = World.serving(**ELASTIC, sleep=True, max_tasks=max_tasks, enforce=flaw == "unmeasured")
+    if flaw != "unmeasured":
+        world.fetch("plain")
+        world.process.turn()  # It has started, and the worker has yet to hear.
+    if report := {"outgrown": protocol.Outgrown(), "broken": protocol.Broken("an assert")}.get(flaw):
+        world.tell_of(world.replica, report)
+    world.tell(events.StepDownAnswered(allowed=True))
+
+    until(world, ReplicaState.PARKED)
+
+    assert not world.asked(commands.Offload)
+
+
+def asleep():
+    world = World.serving(**ELASTIC, sleep=True)
+    park_until(world, ReplicaState.PARKED)
+    return world
+
+
+def test_a_process_that_has_woken_may_drain_for_longer_than_a_copy_may_take():
+    world = asleep()
+    world.seconds_a_batch = 2 * COPY_SECONDS
+    world.send("plain")
+    world.run_until(lambda: world.snapshot().active)
+    world.tell_of(world.replica, protocol.Outgrown())
+    world.run_until(world.has_ended)
+    assert world.runs == {0: 1}
+
+
+def test_the_crash_of_a_process_that_has_woken_is_a_restart():
+    world = asleep()
+    answer_a_call(world)
+    delay_after_a_crash(world)
+    assert world.snapshot().figures.restarts == 1
+
+
+def test_a_process_that_loses_its_slot_as_it_wakes_is_killed_once_it_is_known():
+    world = asleep()
+    world.send("plain")
+    until(world, ReplicaState.LOADING)
+    world.tell_of(world.replica, events.SlotLost())
+    world.run_for(EXIT_SECONDS / 2)
+    assert world.asked(commands.StopProcess) == [commands.StopProcess(world.replica, kill=True)]
+
+
+def test_a_process_that_was_killed_as_it_offloaded_keeps_its_slot_until_it_has_exited():
+    world = World.serving(**ELASTIC, sleep=True)
+    park_until(world, ReplicaState.OFFLOADING)
+    world.tell_of(world.replica, protocol.Outgrown())
+    world.tell_of(world.replica, events.Offloaded(world.process.pid))
+    assert world.state.model is ReplicaState.STOPPING
 
 
 class Sleepy(Scenario):

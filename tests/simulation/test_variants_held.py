@@ -52,3 +52,12 @@ def test_no_variant_is_loaded_ahead_of_a_batch_that_is_staged_or_filling():
     assert not world.process.staged and not world.record.exchange.appetite.may_load
     world.fetch("plain", "plain", "plain")
     assert world.process.staged and not world.record.exchange.appetite.may_load
+
+
+def test_a_variant_is_idle_from_its_last_use_and_not_from_its_load():
+    world = World.serving(4, variant_room=1)
+    for _ in range(2):
+        world.run_for(2)
+        world.send("plain", variant="a")
+        world.run_until(world.has_ended)
+    assert world.record.exchange.appetite.victim_idle < 1
