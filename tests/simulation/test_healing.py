@@ -4,6 +4,7 @@ import pytest
 
 from gpuworkers.model import protocol
 from gpuworkers.scheduling.reloading import Stage
+from gpuworkers.scheduling.scaling import SHORTEST_PATIENCE_SECONDS
 from gpuworkers.settings.schema import Replicas
 from gpuworkers.worker import commands, events
 from gpuworkers.worker.lifecycle import STALE_SECONDS
@@ -100,6 +101,78 @@ def test_calls_that_pass_their_time_limit_one_after_another_delay_no_process():
     assert world.snapshot().figures.restarts == 6
 
 
+def fail_a_load(world):
+    """It then finds no room to try again."""
+    world.slots.has_room = True
+    world.run_until(lambda: world.state.model is ReplicaState.LOADING)
+    world.slots.has_room = False
+    world.run_until(lambda: world.state.model is ReplicaState.PARKED)
+
+
+def is_patient_after(world, seconds):
+    world.pass_time(seconds)
+    world.run_for(0.3)
+    return world.asked(commands.RequestSlot)[-1].patient
+
+
+def failing_for(seconds):
+    world = World.serving(under_up=True)
+    world.pass_time(1000)
+    world.corrupt["1"] = "raises"
+    world.tell_of(world.replica, protocol.Outgrown())
+    fail_a_load(world)
+    world.pass_time(seconds)
+    fail_a_load(world)
+    return world
+
+
+@pytest.mark.parametrize(("seconds", "patience"), [(1, SHORTEST_PATIENCE_SECONDS), (100, 100)])
+def test_a_model_that_fails_to_load_displaces_no_other_for_as_long_as_it_has_been_failing(seconds, patience):
+    world = failing_for(seconds)
+    assert (is_patient_after(world, patience - 2), is_patient_after(world, 4)) == (True, False)
+
+
+@pytest.mark.parametrize("since", ["served", "reloaded", "forgotten"])
+def test_patience_starts_anew_once_the_earlier_failures_are_over(since):
+    world = failing_for(100)
+    if since == "served":
+        world.corrupt["1"], world.slots.has_room = None, True
+        world.run_until(lambda: world.state.model is ReplicaState.READY)
+        world.corrupt["1"] = "raises"
+        world.tell_of(world.replica, protocol.Outgrown())
+    elif since == "reloaded":
+        world.ship(corrupt="raises")
+        world.give_order(switch=True, load=False)
+        world.run_for(0.1)
+    else:
+        world.pass_time(2 * STALE_SECONDS)
+        world.tell(events.SlotAnswered(False, 1.0, needed=False))
+    world.send("plain")
+    fail_a_load(world)
+    assert not is_patient_after(world, SHORTEST_PATIENCE_SECONDS + 1)
+
+
+def test_a_failure_is_not_forgotten_by_a_model_that_is_needed_again():
+    world = failing_for(1)
+    world.tell(events.SlotAnswered(False, 1.0, needed=False))
+    world.pass_time(2 * STALE_SECONDS)
+    world.slots.has_room = True
+    world.run_until(lambda: world.state.model is ReplicaState.LOADING)
+    assert world.snapshot().fault
+    fail_a_load(world)
+    world.run_for(10)
+    assert world.snapshot().fault
+
+
+def test_a_bad_reload_does_not_end_a_worker_that_is_still_on_its_first_load():
+    world = World()
+    first, world.corrupt["1"], world.slots.room_for_two = world.state, "hangs", False
+    world.ship(corrupt="raises")
+    world.give_order(switch=True)
+    world.run_for(5)
+    assert world.state is first and world.progress[-1].stage is Stage.FAILED
+
+
 def unable_to_move():
     world = World.serving()
     world.corrupt["1"] = "raises"
@@ -128,6 +201,55 @@ def test_a_failed_move_is_no_longer_shown_or_tried_once_the_card_is_put_back():
     world.slots.drain(False)
     world.run_for(10)
     assert (world.progress[-1].stage, len(world.asked(commands.Prepare))) == (Stage.DONE, 1)
+
+
+def test_a_card_that_is_drained_anew_starts_the_back_off_anew():
+    world = unable_to_move()
+    world.slots.drain(False)
+    world.slots.drain()
+    world.run_for(2)
+    assert times_of(world, commands.Prepare) == pytest.approx([0, 0, 1])
+
+
+def test_a_move_that_is_called_off_is_over_once_its_copy_has_gone_and_has_not_failed():
+    world = World.serving()
+    world.corrupt["1"] = "hangs"
+    world.tell(events.Drained(True))
+    world.run_for(0.1)
+    world.tell(events.Drained(False))
+    assert world.progress[-1].stage is Stage.LOADING
+    world.tell(events.Drained(True))
+    world.run_for(0.1)
+    assert times_of(world, commands.Prepare) == pytest.approx([0, 0.1])
+
+
+@pytest.mark.parametrize(("is_put_back", "state"), [(False, ReplicaState.PARKED), (True, ReplicaState.READY)])
+def test_with_nowhere_to_go_a_replica_parks_unless_its_card_is_put_back(is_put_back, state):
+    world = World.serving()
+    world.slots.room_for_two = False
+    world.tell(events.Drained(True))
+    world.tell(events.Drained(not is_put_back))
+    world.run_for(0.1)
+    assert (world.state.model, world.progress[-1].stage) == (state, Stage.DONE)
+
+
+def test_a_drain_goes_before_a_reload_that_has_not_begun():
+    world = World.serving()
+    world.tell(events.Restart())
+    world.give_order()
+    world.tell(events.Drained(True))
+    world.run_until(lambda: len(world.asked(commands.Prepare)) == 2)
+    assert world.asked(commands.Prepare)[-1].moving
+
+
+def test_a_reload_does_not_wait_for_the_last_batch_of_a_replica_that_is_parking():
+    world = World.serving(**ELASTIC)
+    world.start("hangs")
+    world.give_order()
+    world.run_for(0.1)
+    world.tell(events.StepDownAnswered(allowed=True))
+    world.say_switch()
+    assert world.asked(commands.ResizeSlot)
 
 
 def test_a_replica_that_cannot_move_is_restarted_where_it_is():
@@ -159,8 +281,12 @@ def test_a_replica_serves_on_while_the_room_to_move_to_may_yet_come_free():
     assert times_of(world, commands.Prepare) == [0, 1]
 
 
-def test_an_old_process_that_does_not_leave_its_drained_card_fails_the_move_by_name():
+@pytest.mark.parametrize("after_a_restart", [False, True])
+def test_an_old_process_that_does_not_leave_its_drained_card_fails_the_move_by_name(after_a_restart):
     world = World.serving()
+    if after_a_restart:
+        world.tell(events.Restart())
+        world.run_until(lambda: world.asked(commands.Switch))
     world.slots.drain()
     world.run_until(lambda: world.asked(commands.Switch))
     world.spare.dead = True  # So it reports nothing more, not even its exit.

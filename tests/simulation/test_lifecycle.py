@@ -173,6 +173,7 @@ def test_a_load_that_is_killed_from_outside_is_tried_a_few_times_and_a_good_load
         kill_loads(kills)
         world.corrupt.clear()
         until(world, ReplicaState.BOOKED)
+        assert world.snapshot().fault is None
         until(world, ReplicaState.READY)
     assert world.state is first
 
@@ -500,6 +501,12 @@ def test_a_parked_model_keeps_its_imports_until_it_wakes():
     assert world.asked(commands.Keep) == [commands.Keep(world.on_disk), commands.Keep(None)]
 
 
+def test_a_solo_worker_keeps_no_process_while_it_waits_for_a_slot():
+    world = World(solo=True, begins=False)
+    world.tell(events.Begin(has_slot=False))
+    assert not world.asked(commands.Keep)
+
+
 def test_a_model_that_slept_wakes_as_the_same_process_with_no_load_and_its_count_of_calls():
     world = World.serving(**ELASTIC, sleep=True, max_tasks=3, enforce=True)
     pids = [answer_a_call(world).pid]
@@ -600,7 +607,7 @@ def test_a_process_that_has_woken_may_drain_for_longer_than_a_copy_may_take():
     world.run_until(lambda: world.snapshot().active)
     world.tell_of(world.replica, protocol.Outgrown())
     world.run_until(world.has_ended)
-    assert world.runs == {0: 1}
+    assert world.runs == {0: 1} and not any("cannot sleep" in log.text for log in world.asked(commands.Log))
 
 
 def test_the_crash_of_a_process_that_has_woken_is_a_restart():
