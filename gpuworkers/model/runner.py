@@ -139,9 +139,8 @@ class Runner:
             self._report(Started(order.number, timed=False))
         with self._tracer.signalling(work):
             if work.is_surrounded:
-                work.may_defer = not is_idle and len(work.items) == len(work.requests) == 1
                 self._run_surrounded(work, started)
-                return work.deferred is not None
+                return False
             if marks_start:
                 self._tracer.mark_started(work, self.dropped)
             items = work.runnable
@@ -253,16 +252,13 @@ class Runner:
             return True
 
         if (outcomes := self._tracer.run_surrounded(work, self._arguments, self.dropped, call)) is not None:
-            finished = [] if work.deferred else [self._conclude(work, outcomes)]
-            self._report(Ran(order.number, time.monotonic() - started), *finished)
+            finished = self._conclude(work, outcomes)
+            self._report(Ran(order.number, time.monotonic() - started), finished)
         elif not self.broken:
             raise RuntimeError(f"A batch of {work.spec.name} was left halfway, so its calls must run again.")
         self.unreported = None
 
     def _finished(self, work: Work) -> Finished:
-        if (deferred := work.deferred) is not None:
-            work.deferred = None  # It refers to the work, whose values must not wait for a collection.
-            return self._conclude(work, deferred())
         return self._conclude(work, self._tracer.replay(work, self.dropped) if work.requests else {})
 
     def _conclude(self, work: Work, outcomes: dict[str, Outcome]) -> Finished:

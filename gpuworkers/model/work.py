@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from ..declarations import TaskSpec
 from ..variants.contents import Contents
 from .parts import Run
-from .protocol import Order, Outcome
+from .protocol import Order
 
 
 class Item(Struct, eq=False):
@@ -64,10 +64,6 @@ class Work(Struct, eq=False):
     """By delivery tag, Celery's request for each call that is not live."""
     is_surrounded: bool = False
     """The function runs inside Celery's tracer or the task's class. Otherwise calls are traced afterwards."""
-    may_defer: bool = False
-    """It is a lone call in a backlog, so even if it is surrounded, its result may be written at `finish`."""
-    deferred: Callable[[], dict[str, Outcome]] | None = None
-    """Does that."""
     preparing: list[Callable[[], object]] = []
     """Each returns once some of the rows are made."""
     reclaims: int = 0

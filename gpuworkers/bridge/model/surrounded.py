@@ -114,5 +114,4 @@ class SurroundedRun:
         request = self.work.requests.get(item.tag, {})
         if request:
             request[TIMINGS_FIELD].update(self.tracer.timings(self.work, item))
-            self.tracer.defer_if_quick(self.work, request)
         return self.tracer.value_of(self.work.task, request, item)

@@ -6,7 +6,6 @@ import pickle
 import time
 from collections.abc import Callable, Iterator, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import partial
 from traceback import format_exc
 from typing import Any
 
@@ -26,7 +25,6 @@ from ...model.runner import described, unstored
 from ...model.tracing import CallFunction, Rows
 from ...model.work import Item, Work
 from ...runtime import Runtime
-from ...scheduling.batching import QUICK_WORK_SECONDS
 from ...slot import Slot
 from .. import serializers
 from ..messages import TIMINGS_FIELD
@@ -147,19 +145,7 @@ class CeleryTracer:
         run = SurroundedRun(work, rows, self, dropped, call, outcomes={})
         with _storing(work, run.outcomes):
             run.run(1 if work.spec.is_async else self._runtime.batch_size(work.spec))
-        if work.may_defer and (write := ResultWriter.of(work.task.backend).take_deferred()):
-            work.deferred = partial(_written, work, run.outcomes, write)
         return None if run.is_abandoned else run.outcomes
-
-    def defer_if_quick(self, work: Work, request: dict[str, Any]) -> None:
-        """For a call that has run. Its round trip to the backend would be much of the time that it takes.
-
-        Not for one with later steps, which would be sent twice if the next call crashed the process.
-        """
-        if not work.may_defer or work.seconds >= QUICK_WORK_SECONDS:
-            return
-        if not (request.get("chain") or request.get("callbacks") or hooks.watches_endings(work.task)):
-            ResultWriter.of(work.task.backend).defer_success()
 
     def trace(self, task: Any, request: dict[str, Any], body: Body) -> Outcome:
         """Let Celery do all that it does around a task: states, signals, retries, links and chords."""
@@ -258,12 +244,6 @@ def _storing(work: Work, outcomes: dict[str, Outcome]) -> Iterator[None]:
             yield
     except Exception as error:
         outcomes |= unstored(work, list(work.requests), error)
-
-
-def _written(work: Work, outcomes: dict[str, Outcome], write: Callable[[], None]) -> dict[str, Outcome]:
-    with _storing(work, outcomes):
-        write()
-    return outcomes
 
 
 def _may_store_together(work: Work) -> bool:

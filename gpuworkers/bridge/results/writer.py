@@ -71,7 +71,6 @@ class _Buffer(threading.local):
         self.holds_payloads = False
         self.watched: object = None
         self.has_ended = False
-        self.deferred: dict[bytes, _Write] | None = None
 
 
 class ResultWriter:
@@ -130,15 +129,6 @@ class ResultWriter:
         """Note from now on whether this thread stores the end of this task. See `ensure_ended`."""
         self._buffer.watched, self._buffer.has_ended = task_id, False
 
-    def defer_success(self) -> None:
-        """Leave the watched task's success for `take_deferred`, unless a chord is waiting for it."""
-        self._buffer.deferred = {}
-
-    def take_deferred(self) -> Callable[[], None] | None:
-        """What writes that success, if there is one. Any thread may call it."""
-        writes, self._buffer.deferred = self._buffer.deferred, None
-        return partial(self._write_all, writes) if writes else None
-
     def ensure_ended(self, request: Any, error: Exception) -> bool:
         """Fail the watched task with `error`, unless it has ended. False if the backend refuses that too."""
         if not self._buffer.has_ended:
@@ -195,15 +185,10 @@ class ResultWriter:
                 f"The result takes {format_size(len(encoded))}, and Redis stores at most "
                 f"{format_size(most)}. Write it to a file, and return the path."
             )
-        key, write = backend.get_key_for_task(task_id), _Write(encoded, seconds, state, duplicate, channel)
-        is_its_success = state == states.SUCCESS and task_id == buffer.watched
-        if buffer.deferred is not None and is_its_success and request is not None and not request.chord:
-            buffer.deferred[key] = write
-        else:
-            buffer.writes[key] = write
-            buffer.size += len(encoded)
-            if not buffer.holding or buffer.size > MOST_HELD_BYTES:
-                self._flush()
+        buffer.writes[backend.get_key_for_task(task_id)] = _Write(encoded, seconds, state, duplicate, channel)
+        buffer.size += len(encoded)
+        if not buffer.holding or buffer.size > MOST_HELD_BYTES:
+            self._flush()
         self._note(task_id, state)
         return result
 
@@ -234,8 +219,8 @@ class ResultWriter:
         try:
             if buffer.payloads:
                 self._write_payloads()
-            self._write_all(buffer.writes)
-            buffer.writes = {}
+            while buffer.writes:
+                buffer.writes = through_outage(lambda: self._write(buffer.writes))
         finally:
             if not buffer.holding:  # Within a block they stay, so that its end tries again or raises.
                 buffer.writes, buffer.payloads = {}, []
@@ -257,10 +242,6 @@ class ResultWriter:
             self._can_hold_payloads = False
             raise
         buffer.payloads = []
-
-    def _write_all(self, writes: dict[bytes, _Write]) -> None:
-        while writes:
-            writes = through_outage(partial(self._write, writes))
 
     def _write(self, writes: dict[bytes, _Write]) -> dict[bytes, _Write]:
         """Returns those that met another value than expected, and may replace it."""
