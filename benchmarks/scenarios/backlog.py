@@ -94,7 +94,7 @@ class Backlog:
         home, delayed = self._broker.keys.lists(SHARED)[0].encode(), self._broker.keys("delayed", MODEL)
         for some in _in_parts(size):
             self._broker.redis.zadd(delayed, {home + b"\n" + self._task().element: 1 for _ in some})
-        yield "list countdowns", partial(self._registry.scheduled, MODEL)
+        yield "list countdowns", partial(self._registry.scheduled, MODEL, limit=100)
         yield from self._everyday()
 
     def _dead_and_revoked(self, size: int) -> Steps:

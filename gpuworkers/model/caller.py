@@ -282,10 +282,8 @@ class Caller:
             return part
         try:
             run.add(part := capture(part))
-        except (
-            self._cancellations.soft_limit_error
-        ):  # It is the whole batch's, wherever it happens to strike.
-            raise
+        except self._cancellations.soft_limit_error:
+            raise  # It is the whole batch's, wherever it happens to strike.
         except Exception as error:
             return error
         parts.append(part)

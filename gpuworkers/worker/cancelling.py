@@ -11,14 +11,7 @@ from .agenda import Agenda
 from .delivery import Ending, Reason, ReturnCause
 from .holdings import Batch, Held, Process
 from .lifecycle import Lifecycle
-from .table import (
-    FETCHED,
-    RETURNED,
-    RUNNING,
-    STAGED,
-    STORING,
-    Table,
-)
+from .table import FETCHED, RETURNED, RUNNING, STAGED, STORING, Table
 
 INTERRUPTING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 """A revoke that names one of these raises an exception in the function. Any other is sent as it is."""

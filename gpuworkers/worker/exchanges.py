@@ -12,17 +12,7 @@ from .holdings import Batch, Process
 from .lifecycle import READY, Lifecycle
 from .sizes import Sizes
 from .staging import Staging
-from .table import (
-    ACKNOWLEDGED,
-    DEAD,
-    FETCHED,
-    RELEASING,
-    RETURNED,
-    RUNNING,
-    STAGED,
-    STORING,
-    Table,
-)
+from .table import ACKNOWLEDGED, DEAD, FETCHED, RELEASING, RETURNED, RUNNING, STAGED, STORING, Table
 from .throttle import Throttle
 
 RETRY_SECONDS = 0.25
@@ -60,10 +50,8 @@ class Exchanges:
         releasing = self._table.by_state[RELEASING].values()
         if not (wanted or self._lapse or self.error or self._agenda.due(self._table.release_at)):
             return
-        process, is_empty_handed = (
-            self._model.replica.process,
-            not (self._table.by_state[FETCHED] or self._table.by_state[STAGED]),
-        )
+        process = self._model.replica.process
+        is_empty_handed = not (self._table.by_state[FETCHED] or self._table.by_state[STAGED])
         self.under_way = commands.Exchange(
             acks=[held.delivery for held in releasing if held.release is None],
             returns=[held.release for held in releasing if isinstance(held.release, Return)],
@@ -86,10 +74,8 @@ class Exchanges:
     def _appetite(self, process: Process) -> Appetite | None:
         if not process.variants.is_in_use:
             return None
-        fetched, in_hand = (
-            self._table.deliveries(FETCHED),
-            self._table.deliveries(FETCHED, STAGED, RUNNING, STORING),
-        )
+        fetched = self._table.deliveries(FETCHED)
+        in_hand = self._table.deliveries(FETCHED, STAGED, RUNNING, STORING)
         has_next = bool(fetched or process.staged)
         own = process.variants.appetite(
             in_hand, fetched, self._agenda.now, may_load=not (has_next or process.running)
@@ -141,9 +127,8 @@ class Exchanges:
 
     def _reaches_ahead(self, running: Batch) -> bool:
         has_looked, running.reached_ahead = running.reached_ahead, True
-        may_be_more = self._table.more_queued or bool(
-            running.head.variant
-        )  # A fetch brings only one variant.
+        # A fetch brings only one variant, so calls of others may be queued.
+        may_be_more = self._table.more_queued or bool(running.head.variant)
         return not has_looked and (
             may_be_more or self._agenda.now >= self._fetched_at + batching.POLL_SECONDS
         )
@@ -187,9 +172,8 @@ class Exchanges:
                 self._table.end([Ending(delivery, Reason.LATE)])
                 if (process := self._model.replica.process) and process.running:
                     process.running.reached_ahead = False  # Others take its place in the next batch.
-            elif (
-                delivery.available - self._agenda.now >= 0.001
-            ):  # It waits in Redis, where it holds up nothing.
+            elif delivery.available - self._agenda.now >= 0.001:
+                # It waits in Redis, where it holds up nothing.
                 self._table.hand_back(
                     [held], ReturnCause.NOT_DUE, delay=delivery.available - self._agenda.now
                 )

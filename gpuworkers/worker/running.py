@@ -11,12 +11,7 @@ from .agenda import Agenda
 from .cancelling import Cancelling
 from .delivery import Delivery, Ending, Reason, ReturnCause
 from .lifecycle import Lifecycle
-from .table import (
-    RUNNING,
-    STAGED,
-    STORING,
-    Table,
-)
+from .table import RUNNING, STAGED, STORING, Table
 from .throttle import Throttle
 
 

@@ -7,12 +7,7 @@ from ..scheduling.blame import ChordState
 from . import commands, events
 from .agenda import Agenda
 from .delivery import Ending, Reason, ReturnCause
-from .table import (
-    CHORD_WAIT,
-    RELEASING,
-    REPORTING,
-    Table,
-)
+from .table import CHORD_WAIT, RELEASING, REPORTING, Table
 
 CHORD_POLL_SECONDS = 0.05
 

@@ -3,9 +3,7 @@
 from ..scheduling import batching
 from ..scheduling.figures import Figures
 from .lifecycle import Lifecycle
-from .table import (
-    Table,
-)
+from .table import Table
 from .transitions import capacity
 
 

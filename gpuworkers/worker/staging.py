@@ -12,11 +12,7 @@ from .holdings import Batch, Held, Process
 from .lifecycle import READY, STALL_SECONDS, Lifecycle
 from .running import Running
 from .sizes import Sizes
-from .table import (
-    FETCHED,
-    STAGED,
-    Table,
-)
+from .table import FETCHED, STAGED, Table
 from .transitions import MOST_STORING_BATCHES
 
 _PRIORITY, _ITEMS = attrgetter("priority"), attrgetter("items")

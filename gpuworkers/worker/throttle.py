@@ -7,11 +7,7 @@ from . import events
 from .agenda import Agenda
 from .delivery import ReturnCause, throttled
 from .sizes import Sizes
-from .table import (
-    FETCHED,
-    STAGED,
-    Table,
-)
+from .table import FETCHED, STAGED, Table
 
 
 class Throttle:

@@ -47,9 +47,8 @@ def import_app(origin: Origin, model: str) -> Runtime:
     sys.path[:] = origin.sys_path
     sys.argv[:] = origin.argv or sys.argv[:1]
     if origin.main_file:
-        imports.MP_MAIN_FILE = (
-            origin.main_file
-        )  # So that its tasks get the names that they have in the worker.
+        # So that its tasks get the names that they have in the worker.
+        imports.MP_MAIN_FILE = origin.main_file
         import_main_path(origin.main_file)
     if origin.app_argument:
         find_app(origin.app_argument).loader.import_default_modules()

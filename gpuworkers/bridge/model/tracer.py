@@ -86,9 +86,7 @@ class CeleryTracer:
             item.args = reopened(work.task, args) if ERRBACK_HEADER in request else args
         except Exception as error:
             item.error = error
-            if isinstance(
-                error, PayloadError
-            ):  # A retry must send the envelopes on as such, and not as data.
+            if isinstance(error, PayloadError):  # A retry must send the envelopes on as such, not as data.
                 request["args"], request["kwargs"] = mark_packed(packed)
         return item
 
