@@ -69,6 +69,14 @@ def shared_site(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """A real Redis for one module."""
+    made = RedisServer(tmp_path_factory.mktemp("redis"))
+    yield made
+    made.kill()
+
+
+@pytest.fixture(scope="module")
 def shared_broker(tmp_path_factory):
     server = RedisServer(tmp_path_factory.mktemp("redis"))
     yield open_broker(Celery(broker=server.url, set_as_current=False))

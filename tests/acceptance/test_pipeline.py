@@ -9,17 +9,9 @@ import redis
 
 from gpuworkers.broker.pipeline import Connections, Pipeline
 from gpuworkers.broker.wire import Wire
-from tests.support.redis_server import RedisServer
 from tests.support.waiting import until
 
 WHO = [("CLIENT", "ID")]
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    made = RedisServer(tmp_path_factory.mktemp("redis"))
-    yield made
-    made.kill()
 
 
 @pytest.fixture

@@ -20,20 +20,12 @@ from gpuworkers.bridge.sending.shortcut import Shortcut
 from gpuworkers.bridge.sending.task import GpuTask
 from gpuworkers.bridge.upstream.current import as_current_task
 from gpuworkers.runtime import runtime_of
-from tests.support.redis_server import RedisServer
 from tests.support.site import drop_subscriptions
 from tests.support.waiting import PATIENCE_SECONDS
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::celery.exceptions.CDeprecationWarning", "ignore:.* differs for a GPU task"
 )
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    made = RedisServer(tmp_path_factory.mktemp("redis"))
-    yield made
-    made.kill()
 
 
 @pytest.fixture

@@ -32,15 +32,7 @@ from gpuworkers.bridge.upstream.versions import BEFORE_5_7
 from gpuworkers.bridge.worker.celery_parts import ControlOnlyConsumer
 from gpuworkers.broker.sockets import socket_of
 from gpuworkers.scheduling.blame import ChordState
-from tests.support.redis_server import RedisServer
 from tests.support.site import drop_subscriptions
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    made = RedisServer(tmp_path_factory.mktemp("redis"))
-    yield made
-    made.kill()
 
 
 def echo(value):

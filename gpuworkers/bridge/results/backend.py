@@ -213,9 +213,8 @@ class BackendAdapter:
         Sending a group leaves a second object for each member, and the group's `get` would then never end.
         """
         backend = self._backend
-        if (isinstance(backend, RedisBackend) and is_untracked(backend, result)) or has_another_waiter(
-            backend, result
-        ):
+        has_nothing_to_remove = isinstance(backend, RedisBackend) and is_untracked(backend, result)
+        if has_nothing_to_remove or has_another_waiter(backend, result):
             return result
         return self._stock["remove_pending_result"](result)
 

@@ -61,8 +61,10 @@ class Watch:
         self._mailbox.add(self.waiter, key)
         stored, until = self._listener.take_recent(key), announced_since + PATIENCE_SECONDS
         if time.monotonic() < until:
-            self._watch_at = until if is_one_of_many else math.inf
-            if not is_one_of_many:
+            if is_one_of_many:
+                self._watch_at = until
+            else:
+                self._watch_at = math.inf
                 self._listener.expect(key, until)
             if stored:
                 self.waiter.arrived.append(stored)

@@ -26,5 +26,5 @@ class TaskIds:
 
 
 def _as_uuid(digits: str) -> str:
-    """What `uuid.uuid4` would give as text, in a fifth of the time."""
+    """What `uuid.uuid4` would give as text, without the cost of making a `UUID`."""
     return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-{_VARIANT[digits[16]]}{digits[17:20]}-{digits[20:]}"

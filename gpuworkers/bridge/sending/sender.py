@@ -103,10 +103,8 @@ class Sender:
         self, spec: TaskSpec, args: Any, kwargs: Any, options: dict[str, Any], send: Callable[..., Any]
     ) -> Any:
         runtime, started = self._runtime, time.monotonic()
-        task, limit = (
-            options.get("task_type") or runtime.app.tasks[spec.name],
-            max_waiting(runtime, spec.model),
-        )
+        task = options.get("task_type") or runtime.app.tasks[spec.name]
+        limit = max_waiting(runtime, spec.model)
         follows = bool(limit or spec.is_measured) and self._follows_accepted_work(options)
         headers, tenant, variant = _own_headers(options), "", ""
         if runtime.runs_tasks and (form := next_form(runtime, options)) is not Form.PACKED:

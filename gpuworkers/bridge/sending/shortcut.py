@@ -1,12 +1,11 @@
 """Takes a plain `delay` from Celery's message straight to the producer.
 
 Between the two, `apply_async`, `send_task` and `send_task_message` merge thirty options and send three
-signals, which is half of what a call costs its sender. They are passed over only where nobody could tell.
+signals, which is much of what a call costs its sender. They are passed over only where nobody could tell.
 """
 
-import os
 from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from functools import cache, cached_property
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -14,6 +13,7 @@ import msgspec
 from celery import signals
 from celery.app.routes import MapRoute
 
+from ...processes.per_process import PerProcess
 from ...runtime import Runtime
 from ..upstream.app import setting
 from ..upstream.sending import own_options
@@ -40,7 +40,7 @@ class Shortcut:
         """Make it before `app.send_task` is replaced."""
         self._runtime, self._app = runtime, runtime.app
         self._has_own_send_task = "send_task" in vars(runtime.app)
-        self._blank = lru_cache(maxsize=None)(self._blank_message)
+        self._blanks = PerProcess(lambda: cache(self._blank_message))
 
     def is_open(
         self, task: Any, apply_async: Any, args: Any, kwargs: Any, options: Mapping[str, Any]
@@ -76,7 +76,7 @@ class Shortcut:
     ) -> Any:
         """What `Celery.send_task` does with the options that the `Sender` has added."""
         task, task_id = options["task_type"], options["task_id"]
-        app, own, blank = self._app, own_options(task), self._blank(task, os.getpid())
+        app, own, blank = self._app, own_options(task), self._blanks()(task)
         wishes = {"queue": own["queue"], "priority": options.get("priority", own["priority"])}
         route = options["router"].route(wishes, name, args, kwargs, task)
         if not task.ignore_result:
@@ -123,7 +123,7 @@ class Shortcut:
             "retry_policy": policy,
         }
 
-    def _blank_message(self, task: Any, _pid: int) -> Any:
+    def _blank_message(self, task: Any) -> Any:
         """Celery's own, for a call with no id and no arguments. Its `origin` names the process."""
         limits = {name: own_options(task)[name] for name in ("time_limit", "soft_time_limit")}
         return self._amqp.create_task_message("", task.name, **limits)

@@ -46,7 +46,7 @@ class DescribedPool(BasePool):
 
 
 def with_own_headers(request: dict[str, Any]) -> dict[str, Any]:
-    """Give a request the `headers` that its `Context` would take five times as long to find."""
+    """Give a request the `headers` for which its `Context` would search through all its own names."""
     if request.get("headers") is None:
         request["headers"] = {name: request[name] for name in request.keys() - _celerys_fields()} or None
     return request
