@@ -129,6 +129,9 @@ class Run:
 
 
 if __name__ == "__main__":
+    # Until it has freed a large block, glibc maps new pages for each of asyncio's reads. Some clients free
+    # one as they are imported, and the rest would spend a quarter of their time on that.
+    bytearray(2**20)
     for line in sys.stdin:
         faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
         print(json.dumps(asdict(Run(Job(**json.loads(line))).measure())), flush=True)

@@ -159,7 +159,7 @@ class Backlog:
 
     def _fetch(self, side: dict[str, int] | None = None) -> None:
         fetched = self._inbox.exchange(self._held, BATCH, side or {}, whole_batch=True, steal=True)
-        self._held = [tag for tag, _ in fetched.messages]
+        self._held = list(fetched.messages)
 
     def _renew(self) -> None:
         holder = Holder(

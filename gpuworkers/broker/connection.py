@@ -11,7 +11,7 @@ from ..errors import BrokerError
 from .clock import Clock
 from .keys import Keys
 from .outage import OUTAGES, is_forbidden, is_full, is_of_a_cluster
-from .pipeline import Connections, Meanwhile, Pipeline
+from .pipeline import Ahead, Connections, Pipeline
 from .scripts import linked, lua
 
 SOCKET_TIMEOUT_SECONDS = 3.0
@@ -58,23 +58,23 @@ class Broker:
         self.redis: Any = redis.Redis(connection_pool=pool)
         self.clock = Clock(self.now)
         self._connections = Connections(pool, keeps=not has_sentinel)
+        self.round_trip, self.transaction = self._connections.round_trip, self._connections.transaction
         self._scripts: dict[str, str] = {}
         self._script_keys = (keys("nothing"),)
         """Scripts work out their own keys. A cluster needs to be given one, by which it picks the node."""
 
     def command(self, *words: Any) -> Any:
         """The reply as Redis gives it, for less work than through `redis`."""
-        return self._connections.round_trip([words])[0]
+        return self.round_trip([words])[0]
 
-    def pipeline(self, *, atomic: bool = False, meanwhile: Meanwhile = None) -> Any:
+    def pipeline(self, *, atomic: bool = False) -> Any:
         """The same for many commands. Only an atomic one is a transaction."""
-        return Pipeline(self._connections, atomic=atomic, meanwhile=meanwhile)  # type: ignore[abstract]
+        return Pipeline(self._connections, atomic=atomic)  # type: ignore[abstract]
 
-    def run(self, script: str, *args: str | bytes | int, after: Any = None) -> Any:
-        """`after` is a pipeline of commands that go ahead in the same round trip, and are safe to repeat."""
+    def run(self, script: str, *args: str | bytes | int, ahead: Ahead = None) -> Any:
         if script not in self._scripts:
             self._scripts[script] = linked(lua(script), self.keys.lua_constants())
-        return self._connections.run(self._scripts[script], self._script_keys, args, after)
+        return self._connections.run(self._scripts[script], self._script_keys, args, ahead)
 
     def now(self) -> float:
         """Redis's clock, which all hosts share."""

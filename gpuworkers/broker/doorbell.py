@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from .connection import REDIS_ERRORS, Broker
+from .pipeline import Ahead
 from .wire import Command, Wire
 
 BELL_SECONDS = 60
@@ -37,11 +37,11 @@ class Doorbell:
         self._arm(lists, seconds)
         self.has_rung = bool(self._poller.poll(seconds * 1000))
 
-    def waiting_pipeline(self, lists: Sequence[str], seconds: float) -> Any:
-        """The same wait, but in Redis, which runs the commands behind it without another round trip."""
+    def wait_ahead(self, lists: Sequence[str], seconds: float) -> Ahead:
+        """The same wait, but in Redis, which runs the command behind it without another round trip."""
         self._arm(lists, seconds)
-        pipeline = self._broker.pipeline(meanwhile=partial(self._end_within, seconds))
-        return pipeline.execute_command("BLPOP", self._bell, seconds + 0.01)
+        wait, meanwhile = ("BLPOP", self._bell, seconds + 0.01), partial(self._end_within, seconds)
+        return lambda command: self._broker.round_trip([wait, command], meanwhile)
 
     def prepare(self, lists: Sequence[str]) -> None:
         """Do now, while the model is busy, what the next wait would begin with."""
@@ -83,7 +83,7 @@ class Doorbell:
 def ring(broker: Broker, holder: str) -> None:
     """End a worker's wait in Redis. If Redis refuses, the wait ends by its own timeout."""
     with suppress(*REDIS_ERRORS):
-        broker.pipeline().execute(*_ringing(broker.keys("bell", holder)))
+        broker.round_trip(_ringing(broker.keys("bell", holder)))
 
 
 def _ringing(bell: str) -> list[Command]:

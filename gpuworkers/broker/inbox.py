@@ -7,7 +7,6 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
-from typing import Any, NamedTuple
 
 import msgspec
 
@@ -16,6 +15,7 @@ from .affinity import Affinity
 from .connection import Broker
 from .doorbell import ring
 from .keys import Keys, fair_queue, is_routed_queue, shared_queue, side_queue
+from .pipeline import Ahead
 
 MOST_PASSED_ON = 256
 """From one list in one go, so that a long backlog does not hold up the thread that does it."""
@@ -31,9 +31,9 @@ class Requeue:
     """Celery's monitors have been told of it, and are not to be told again."""
 
 
-class Fetch(NamedTuple):
-    messages: list[tuple[str, bytes]]
-    """Each with its delivery tag."""
+class Fetch(msgspec.Struct, frozen=True):
+    messages: dict[str, bytes]
+    """By delivery tag, in the order of taking."""
     disowned: frozenset[str]
     """Acknowledged tags that had been handed on already."""
     next_due: float | None
@@ -77,7 +77,7 @@ class Inbox:
         self._shared = broker.keys.lists(shared_queue(model))
         self._sequence = self._turn = 0
         self._seen: Sequence[bytes] = ()
-        self._sibling_lists: list[str] = []
+        self._siblings: Sequence[bytes] = ()
         self._held: dict[str, bytes] = {}
         self._affinity, self._met_variants = Affinity(broker, holder, model), False
         self._lay_out()
@@ -156,7 +156,8 @@ class Inbox:
         """
         keys, card_queue = self._broker.keys, self._served.card_queue
         signs = [keys("news", self.model), keys("purged"), *([keys.tokens(card_queue)] if card_queue else [])]
-        return bool(self._broker.command("EXISTS", *signs, *self.watched(labels), *self._sibling_lists))
+        signs += [name for sibling in self._siblings for name in keys.lists(sibling.decode())]
+        return bool(self._broker.command("EXISTS", *signs, *self.watched(labels)))
 
     def side_queues(self, labels: Iterable[str]) -> list[str]:
         return [side_queue(queue, label) for label in labels for queue in self._served.queues]
@@ -180,15 +181,14 @@ class Inbox:
         whole_batch: bool,
         steal: bool,
         appetite: Appetite | None = None,
-        after: Any = None,
+        ahead: Ahead = None,
     ) -> Fetch:
         """Acknowledge and fetch in one atomic step. `side` is how many may come from each label's queues.
 
         Both count items. Messages are taken while any are wanted, so the last may hold more than that.
         Of the calls that name a variant, it takes those of one, which is chosen by the worker's `appetite`.
-        `after` is a pipeline that goes ahead in the same round trip.
         """
-        lists, served = self._broker.keys.lists, self._served
+        served = self._served
         order = served.sources[self._turn % len(served.sources)]
         sources, variant = _sources(self._broker.keys, served.queues, order, *side.items()), ""
         if wanted and self.must_survey(appetite):
@@ -204,20 +204,20 @@ class Inbox:
             int(bool(served.card_queue)),
             variant,
             *sources,
-            after=after,
+            ahead=ahead,
         )
         self._seen, self._met_variants = seen, bool(met) or (self._met_variants and not wanted)
         self._turn += bool(flat)
-        self._sibling_lists = [name for sibling in siblings or () for name in lists(sibling.decode())]
+        self._siblings = siblings or ()
         for tag in acks:
             self._held.pop(tag, None)
-        fetched = [(tag.decode(), raw) for tag, raw in zip(flat[::2], flat[1::2], strict=True)]
+        fetched = dict(zip(map(bytes.decode, flat[::2]), flat[1::2], strict=True))
         if size > len(self._held) + len(fetched):
             # An earlier fetch ran but its reply was lost, or Redis came back without its last writes.
-            self._broker.run("reconcile", self.holder, json.dumps([*self._held, *dict(fetched)]))
+            self._broker.run("reconcile", self.holder, json.dumps([*self._held, *fetched]))
         self._held.update(fetched)
         next_due = due_ms / 1000 if due_ms >= 0 else None
-        gone = frozenset(tag.decode() for tag in disowned)
+        gone = frozenset(map(bytes.decode, disowned))
         is_quiet = siblings is not None
         return Fetch(
             fetched, gone, next_due, now_ms / 1000, bool(is_full), is_quiet, bool(revokes), bool(met)

@@ -4,9 +4,9 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import repeat
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ..calls.payload import Payload
 from ..errors import BrokerError, OverloadedError, PayloadError
@@ -51,7 +51,7 @@ class Message(Struct, eq=False):
         return len(self.element) + (self.payload.size if self.payload else 0)
 
 
-class Counter(NamedTuple):
+class Counter(Struct, frozen=True):
     """A key that is set with each send, by which a sender can tell whether Redis has lost any."""
 
     key: str
@@ -85,16 +85,13 @@ def send(
 
     An error that is not one message's own is raised. It returns the value that `counter` had before.
     """
-    stored = None
+    stored, with_payloads = None, False
     for message in messages:
-        message.refusal = None
-        if message.payload is not None:
-            # In a transaction, or a nearly full Redis might refuse a payload and take its message.
-            stored = broker.pipeline(atomic=payloads.folder is None) if stored is None else stored
-            _store(broker, payloads, stored, message)
-    if stored is not None:
-        _sync(payloads, [message for message in messages if message.refusal is None])
-        messages = [message for message in messages if message.refusal is None]
+        message.refusal, with_payloads = None, with_payloads or message.payload is not None
+    if with_payloads:
+        # In a transaction, or a nearly full Redis might refuse a payload and take its message.
+        stored = broker.pipeline(atomic=True) if payloads.folder is None else None
+        messages = _with_payloads_stored(broker, payloads, stored, messages)
     if withdrawn or not all(map(_is_plain, repeat(broker), messages)):
         return _send_by_script(broker, payloads, messages, withdrawn, counter, stored)
     commands: list[Command] = [
@@ -103,7 +100,10 @@ def send(
     if counter:
         commands.append(("SET", counter.key, counter.value, "EX", counter.seconds, "GET"))
     # All or none, since callers are told that nothing was sent if a full Redis refuses any.
-    replies = (stored or broker.pipeline(atomic=len(messages) > 1)).execute(*commands)
+    if stored is not None:
+        replies = stored.execute(*commands)
+    else:
+        replies = broker.transaction(commands) if len(messages) > 1 else broker.round_trip(commands)
     return int(replies[-1] or 0) if counter else 0
 
 
@@ -124,7 +124,7 @@ def _send_by_script(
     counter: Counter | None,
     stored: Any,
 ) -> int:
-    arguments: list[Any] = [*(counter or ("", 0, 0)), len(withdrawn)]
+    arguments: list[Any] = [*(structs.astuple(counter) if counter else ("", 0, 0)), len(withdrawn)]
     arguments += [word for message in withdrawn for word in _place(broker, message)]
     for message in messages:
         queue = _queue(message)
@@ -134,7 +134,7 @@ def _send_by_script(
             message.max_waiting or 0,
             message.element,
         )
-    count, *refusals = broker.run("send", *arguments, after=stored)
+    count, *refusals = broker.run("send", *arguments, ahead=stored and stored.execute)
     for place, *sums in refusals:
         _refuse(messages[place], *sums)
     if unwanted := [each.payload.reference for each in messages if each.refusal and each.payload]:
@@ -147,6 +147,17 @@ def withdraw(broker: Broker, messages: Sequence[Message]) -> list[bool]:
     """For live calls. Returns whether each was taken back, since no worker had it."""
     words = (word for message in messages for word in (message.model, *_place(broker, message)))
     return list(map(bool, broker.run("withdraw", *words)))
+
+
+def _with_payloads_stored(
+    broker: Broker, payloads: Payloads, pipeline: Any, messages: Sequence[Message]
+) -> list[Message]:
+    """Those that have no `refusal` after that."""
+    for message in messages:
+        if message.payload is not None:
+            _store(broker, payloads, pipeline, message)
+    _sync(payloads, [message for message in messages if message.refusal is None])
+    return [message for message in messages if message.refusal is None]
 
 
 def _store(broker: Broker, payloads: Payloads, pipeline: Any, message: Message) -> None:

@@ -23,6 +23,8 @@ SHARE_KEPT = 1 / 16
 
 Meanwhile = Callable[[Wire], None] | None
 """Is called after the commands have been written and before their replies are read."""
+Ahead = Callable[[Command], list[Any]] | None
+"""Sends a command behind others of its own, in one round trip, and returns every reply."""
 
 
 class Connections:
@@ -55,18 +57,17 @@ class Connections:
             self._pool.release(wire.connection)
         return _checked(replies)
 
-    def run(
-        self, script: str, keys: Sequence[Any], args: Sequence[Any], after: "Pipeline | None" = None
-    ) -> Any:
+    def transaction(self, commands: Sequence[Command]) -> list[Any]:
+        """The same, and Redis runs all of them or none."""
+        return _checked(self.round_trip([("MULTI",), *commands, ("EXEC",)])[-1])
+
+    def run(self, script: str, keys: Sequence[Any], args: Sequence[Any], ahead: Ahead = None) -> Any:
         """Run a Lua script by its digest, or by its text if Redis does not know it yet."""
-        rest = (len(keys), *keys, *args)
-        send = after.execute if after else lambda command: self.round_trip([command])
+        command = ("EVALSHA", _digest(script), len(keys), *keys, *args)
         try:
-            return send(("EVALSHA", _digest(script), *rest))[-1]
-        except NoScriptError:
-            if after and after.is_a_wait:  # It is over, and would otherwise begin again.
-                return self.round_trip([("EVAL", script, *rest)])[-1]
-            return send(("EVAL", script, *rest))[-1]
+            return (ahead(command) if ahead else self.round_trip([command]))[-1]
+        except NoScriptError:  # What went ahead has run.
+            return self.round_trip([("EVAL", script, *command[2:])])[-1]
 
     def _take(self) -> Wire:
         try:
@@ -80,27 +81,17 @@ class Connections:
 class Pipeline(CoreCommands):
     """Collects commands by redis-py's methods, for one round trip."""
 
-    def __init__(self, connections: Connections, *, atomic: bool, meanwhile: Meanwhile = None) -> None:
-        self._connections, self._atomic, self._meanwhile = connections, atomic, meanwhile
+    def __init__(self, connections: Connections, *, atomic: bool) -> None:
+        self._send = connections.transaction if atomic else connections.round_trip
         self._commands: list[Command] = []
-
-    def __len__(self) -> int:
-        return len(self._commands)
-
-    @property
-    def is_a_wait(self) -> bool:
-        return self._meanwhile is not None
 
     def execute_command(self, *command: Any, **_: Any) -> Any:
         self._commands.append(command)
         return self
 
     def execute(self, *last: Command) -> list[Any]:
-        if not (commands := [*self._commands, *last]):
-            return []
-        if not self._atomic:
-            return self._connections.round_trip(commands, self._meanwhile)
-        return _checked(self._connections.round_trip([("MULTI",), *commands, ("EXEC",)])[-1])
+        commands = [*self._commands, *last]
+        return self._send(commands) if commands else []
 
 
 @cache

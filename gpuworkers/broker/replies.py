@@ -11,6 +11,7 @@ from .connection import REDIS_ERRORS, Broker
 from .outage import is_full
 from .outbox import Message
 from .payloads import Payloads
+from .wire import Command
 
 MAILBOX_SECONDS = 120
 """How long a mailbox's keys and payloads outlive a sender that has stopped renewing them."""
@@ -51,10 +52,11 @@ class Replies:
         replies = []
         for element in (*(first or ())[1:], *(rest or ())):
             try:
-                replies.append(decode_reply(element))
+                if (reply := decode_reply(element)).events:
+                    replies.append(reply)
             except msgspec.DecodeError:  # It names no call, so all are sent again.
                 self.seems_intact = False
-        return [reply for reply in replies if reply.events]
+        return replies
 
     def withdraw(self, messages: Sequence[Message]) -> list[bool]:
         return outbox.withdraw(self._broker, messages)
@@ -72,15 +74,18 @@ class Replies:
 
 def send_replies(broker: Broker, replies: Sequence[tuple[str, Reply]]) -> None:
     """Each goes with the id of its mailbox. Its payload, if it has one, must have been stored."""
-    encoded = [(broker.keys("replies", mailbox), encode_reply(reply)) for mailbox, reply in replies]
-    pushes = [("RPUSH", *pair) for pair in encoded]
-    expiries = [("EXPIRE", name, MAILBOX_SECONDS) for name in dict(encoded)]
+    pushes: list[Command] = []
+    expiries = {}
+    for mailbox, reply in replies:
+        pushes.append(("RPUSH", name := broker.keys("replies", mailbox), encode_reply(reply)))
+        expiries[name] = ("EXPIRE", name, MAILBOX_SECONDS)
+    send = broker.transaction if len(pushes) > 1 else broker.round_trip
     try:  # All or none, since after a refusal all are pushed again.
-        broker.pipeline(atomic=len(pushes) > 1).execute(*pushes, *expiries)
+        send([*pushes, *expiries.values()])
     except REDIS_ERRORS as error:
         if not is_full(error):
             raise
-        broker.run("reply", MAILBOX_SECONDS, *(word for pair in encoded for word in pair))
+        broker.run("reply", MAILBOX_SECONDS, *(word for _, *pair in pushes for word in pair))
 
 
 def are_cancelled(broker: Broker, streams: Sequence[tuple[str, int]]) -> list[bool]:

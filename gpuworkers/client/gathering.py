@@ -21,6 +21,7 @@ _blocks = itertools.count(1)
 class Pending(Struct, eq=False):
     """A `Call` as its sender keeps it, until each of its rows has been answered or given up."""
 
+    block: int
     call: Call
     target: Target
     size: int
@@ -34,10 +35,6 @@ class Pending(Struct, eq=False):
     """How many of its callers have given up at their deadline."""
     parents: dict[int, Parent] | None = None
     """By number, the call of an async task that awaits each row."""
-
-    @property
-    def block(self) -> int:
-        return block_of(self.call.first)
 
     def wanted(self) -> list[Call]:
         """Its unanswered rows. One whose caller has been refused or has given up must not be sent again."""
@@ -73,8 +70,9 @@ class Gatherer:
             pending.size += size
             pending.unanswered.add(number)
             return pending, number
-        number = call.first = next(_blocks) * MOST_CALLS
-        pending = self._filling[terms] = Pending(call, target, size + len(call.keywords), {number})
+        block = next(_blocks)
+        number = call.first = block * MOST_CALLS
+        pending = self._filling[terms] = Pending(block, call, target, size + len(call.keywords), {number})
         self.gathered.append(pending)
         return pending, number
 

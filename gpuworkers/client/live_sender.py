@@ -13,7 +13,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from itertools import repeat, starmap
+from operator import attrgetter
 
 import msgspec
 
@@ -42,6 +43,8 @@ logger = logging.getLogger(__name__)
 
 RECEIVE_SECONDS = 1.0
 RENEWAL_SECONDS = MAILBOX_SECONDS / 4
+
+_BLOCK, _IS_ACCEPTED = attrgetter("block"), attrgetter("is_accepted")
 
 Retrying = Callable[[Callable[[], None]], None]
 """Runs a send as often as it is worth trying, and raises BrokerError if Redis stays away."""
@@ -145,7 +148,7 @@ class LiveSender:
         for call in calls:
             call.mailbox, call.sent = self._mailbox.id, now
             pending, number = gatherer.add(target, call, most_rows)
-            self._pending[block_of(number)] = pending
+            self._pending[pending.block] = pending
             numbers.append(number)
         self._mailbox.add(waiter, *numbers)
         return numbers
@@ -188,11 +191,14 @@ class LiveSender:
     def _send(self, together: Sequence[Pending]) -> None:
         """What was sent before is withdrawn in the same step, so after an error, call it again."""
         with self._writing:
-            parts = [(pending, part) for pending in together for part in pending.wanted()]
-            stale = [message for pending in together if pending.unanswered for message in pending.messages]
-            is_first = not stale and set(self._pending) <= {pending.block for pending in together}
+            parts: list[tuple[Pending, Call]] = []
+            stale: list[Message] = []
+            for pending in together:
+                parts += zip(repeat(pending), pending.wanted())
+                stale += pending.messages if pending.unanswered else ()
+            is_first = not stale and self._pending.keys() <= set(map(_BLOCK, together))
             while parts:
-                messages = [self._message(pending, call) for pending, call in parts]
+                messages = list(starmap(self._message, parts))
                 self._interrupted &= not is_first  # Any later break may take this call's answer with it.
                 self._replies.send(messages, stale, is_first=is_first)
                 stale, refused, is_first = [], [], False
@@ -205,29 +211,18 @@ class LiveSender:
                 pending.is_accepted = True
 
     def _message(self, pending: Pending, call: Call) -> Message:
-        model, payload = pending.target.spec.model, None
-        changes: dict[str, Any] = {"queue": self._router.queue_for(call.task, call.queue)}
-        changes["sent"] = call.sent + self._runtime.connect().clock.offset()
         size = pending.size if call is pending.call else len(call.keywords) + sum(map(len, call.rows))
-        if size > INLINE_BYTES:
-            payload = self._payloads.for_live_call(
-                msgspec.msgpack.encode((call.keywords, call.rows)), MAILBOX_SECONDS
-            )
-            changes |= {"payload": payload.reference, "keywords": b"", "rows": []}
-        call = msgspec.structs.replace(call, **changes)
-        limit = None if call.bulk or pending.is_accepted else pending.target.max_waiting
-        message = Message(
-            to_frame(call),
-            model,
-            call.queue,
-            call.priority,
-            call.count,
-            call.tenant,
-            limit,
-            payload,
-            call.bulk,
-            call.variant,
+        queue, payload = self._router.queue_for(call.task, call.queue), None
+        call = msgspec.structs.replace(
+            call, queue=queue, sent=call.sent + self._runtime.connect().clock.offset()
         )
+        if size > INLINE_BYTES:
+            body = msgspec.msgpack.encode((call.keywords, call.rows))
+            payload = self._payloads.for_live_call(body, MAILBOX_SECONDS)
+            call.payload, call.keywords, call.rows = payload.reference, b"", []
+        limit = None if call.bulk or pending.is_accepted else pending.target.max_waiting
+        where, share = (pending.target.spec.model, queue, call.priority), (call.count, call.tenant)
+        message = Message(to_frame(call), *where, *share, limit, payload, call.bulk, call.variant)
         pending.messages.append(message)
         return message
 
@@ -276,7 +271,7 @@ class LiveSender:
         return bool(self._spent or self._left_over or self._is_expecting())
 
     def _is_expecting(self) -> bool:
-        return any(pending.is_accepted for pending in self._pending.copy().values())
+        return any(map(_IS_ACCEPTED, self._pending.copy().values()))
 
     def _receive_or_fail(self) -> None:
         """An outage is waited out. Any other error is that of every call that is out."""
@@ -363,13 +358,17 @@ class LiveSender:
             self._deliver(pending, events)
 
     def _accepted(self) -> list[Pending]:
-        return [pending for pending in self._pending.copy().values() if pending.is_accepted]
+        return list(filter(_IS_ACCEPTED, self._pending.copy().values()))
 
     def _deliver(self, pending: Pending, events: Sequence[Event]) -> None:
         """After a crash, a row may be answered twice. Only the first answer counts."""
         unanswered = pending.unanswered
-        wanted = [(event.number, event) for event in events if event.number in unanswered]
-        unanswered.difference_update([event.number for event in events if event.kind is not Kind.PART])
+        wanted = []
+        for event in events:
+            if event.number in unanswered:
+                wanted.append((event.number, event))
+                if event.kind is not Kind.PART:
+                    unanswered.discard(event.number)
         if wanted and not unanswered and self._pending.pop(pending.block, None) is not None:
             self._spent += _payloads_of(pending.messages)
         self._mailbox.deliver(wanted)

@@ -109,8 +109,10 @@ def _release(waiter: Waiter) -> bool:
     """Returns whether its thread was asleep."""
     if (lock := waiter.signal) is None or isinstance(lock, asyncio.Future):
         return False
-    with suppress(RuntimeError):  # It has been woken already.
+    try:  # noqa: SIM105 (`suppress` would be three more calls between an answer and its caller)
         lock.release()
+    except RuntimeError:  # It has been woken already.
+        pass
     return True
 
 

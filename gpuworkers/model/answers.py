@@ -41,7 +41,7 @@ class Answers:
             call = work.order.calls[tag]
             errors: list[Exception] = []
             events = list(map(self._event, call.numbers, work.items[tag], repeat(errors)))
-            replies += [(call.mailbox, reply) for reply in self._replies(events, seconds, errors)]
+            replies += zip(repeat(call.mailbox), self._replies(events, seconds, errors))
             outcomes[tag] = (
                 protocol.Outcome(_ANSWERED.kind, failed_items=len(errors), errors=texts_of(errors))
                 if errors

@@ -10,9 +10,11 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from ..calls.capture import capture, to_host
 from ..declarations import Steps, TaskSpec, WholeBatchError, is_batch_of
-from ..errors import DeadlineError, DeviceError, OutOfMemoryError
+from ..errors import DeviceError, OutOfMemoryError
 from ..scheduling.batching import next_batch
 from ..settings.units import format_size
 from ..slot import Slot
@@ -28,7 +30,7 @@ logger = logging.getLogger(__name__)
 _NO_LIMIT = nullcontext()
 
 
-class Step(NamedTuple):
+class Step(Struct, frozen=True):
     """What the items of one batch have in common."""
 
     spec: TaskSpec
@@ -128,16 +130,15 @@ class Caller:
 
     def _still_wanted(self, spec: TaskSpec, items: Sequence[Item]) -> list[Item]:
         now, dropped = time.monotonic(), self._cancellations.dropped
+        wanted = []
         for item in items:
-            if item.deadline <= now and item.error is None and item.tag not in dropped:
-                item.is_late, item.error = (
-                    True,
-                    DeadlineError(
-                        f"The deadline of this call of {spec.name} passed before it could run. "
-                        "Add replicas, or give it a longer `deadline`."
-                    ),
-                )
-        return [item for item in items if item.error is None and item.tag not in dropped]
+            if item.error is not None or item.tag in dropped:
+                continue
+            if item.deadline > now:
+                wanted.append(item)
+            else:
+                item.miss_deadline(spec.name)
+        return wanted
 
     def _attempt(self, step: Step, items: Sequence[Item]) -> None:
         began = time.monotonic()

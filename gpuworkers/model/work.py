@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from msgspec import Struct, structs
 
 from ..declarations import TaskSpec
+from ..errors import DeadlineError
 from ..variants.contents import Contents
 from .parts import Run
 from .protocol import Order
@@ -47,6 +48,13 @@ class Item(Struct, eq=False):
     loading: float = 0.0
     evictions: int = 0
     """These two are what the variants of its batch cost."""
+
+    def miss_deadline(self, task: str) -> None:
+        self.is_late = True
+        self.error = DeadlineError(
+            f"The deadline of this call of {task} passed before it could run. "
+            "Add replicas, or give it a longer `deadline`."
+        )
 
     def note_loads(self, before: Contents, after: Contents) -> None:
         self.loading += after.loading - before.loading

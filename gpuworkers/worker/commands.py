@@ -23,6 +23,8 @@ class Exchange(Struct, frozen=True, kw_only=True):
     returns: Sequence[Return] = ()
     dead_letters: Sequence[Ending] = ()
     wanted: int = 0
+    batch: int = 1
+    """How many of those are expected to run together."""
     wait: float = 0.0
     """How long to wait for a message, before fetching."""
     turns: Mapping[str, int] = {}

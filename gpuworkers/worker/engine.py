@@ -224,7 +224,7 @@ class Engine:
         if self.error is not None and self.options.solo:
             self._force_exit_later(self.error)
 
-    def _handle(self, event: events.Event) -> None:
+    def _handle(self, event: events.Event, *, is_last: bool = True) -> None:
         """The thread that fetches calls this itself, since waking another would delay each call."""
         with self._handling:
             if self._crashed:
@@ -232,7 +232,7 @@ class Engine:
             if isinstance(event, events.Exchanged) and (revoked := self._host.revoked(event.deliveries)):
                 # Under the lock, so that a revoke finds a task either here or among those that are held.
                 event = events.Exchanged(event.deliveries, event.more_queued, revoked, event.newest)
-            for command in self._state.handle(event, time.monotonic()):
+            for command in self._state.handle(event, time.monotonic(), is_last=is_last):
                 self._carry_out(command)
             if self._state.wake_at < self._wake_at:
                 self._wake_at = self._state.wake_at
@@ -324,15 +324,20 @@ class Engine:
         self._reporting.submit(self._reporter.forget, deliveries)
 
     def _attach(self, replica: int, runner: ModelRunner) -> None:
-        def handle(event: RunnerEvent) -> None:
-            if isinstance(event, (Finished, Loaded)):
-                self._keeper.note_use(replica, event.held)
-            elif isinstance(event, RanOut):
-                self._reclaiming.submit(self._reclaim, replica, runner)
-                return
-            self._handle(
-                events.FromReplica(replica, event) if isinstance(event, events.ReplicaEvent) else event
-            )
+        def handle(*reports: RunnerEvent) -> None:
+            heard: list[events.Event] = []
+            for report in reports:
+                if isinstance(report, (Finished, Loaded)):
+                    self._keeper.note_use(replica, report.held)
+                if isinstance(report, RanOut):
+                    self._reclaiming.submit(self._reclaim, replica, runner)
+                elif isinstance(report, events.ReplicaEvent):
+                    heard.append(events.FromReplica(replica, report))
+                else:
+                    heard.append(report)
+            with self._handling:
+                for event in heard:
+                    self._handle(event, is_last=event is heard[-1])
 
         with self._handling:
             self._runners[replica] = runner

@@ -57,6 +57,7 @@ class Exchanges:
             returns=[held.release for held in releasing if isinstance(held.release, Return)],
             dead_letters=[held.release for held in releasing if isinstance(held.release, Ending)],
             wanted=wanted,
+            batch=self._sizes.expected_batch(),
             wait=wait,
             turns={
                 name: turns
@@ -87,7 +88,7 @@ class Exchanges:
         process, waiting = self._model.replica.process, self._table.by_state[FETCHED]
         if process is None or not self._has_use_for_more(process):
             return 0, 0.0
-        size, items = self._sizes.fetch_size(), self._table.items_fetched()
+        size, items = self._sizes.fetch_size(), self._table.items_fetched
         wanted = min(size - items, self._sizes.capacity() - len(self._table.held))
         if process.concurrent:
             wanted = min(wanted, self._places_to_fill(process))

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import cast
 
@@ -25,6 +25,8 @@ FALSE_ALARM_SECONDS = 0.002
 """The pause after a ring for a message that another worker got, so that idle workers do not stampede."""
 OTHERS_VARIANTS_SECONDS = 0.005
 """That pause, while the calls that wait are left to the workers that hold their variants."""
+GIVE_WAY_SECONDS = 0.0005
+"""How long an idle model has this thread's core, to start on what has just been fetched."""
 LOOK_SECONDS = 0.15
 """The least time between an idle worker's looks for what rings no bell."""
 MOST_NOTES = 20
@@ -65,7 +67,7 @@ class Fetcher:
                 if self._may_skip(command) or self._inbox.must_survey(command.appetite):
                     doorbell.wait(self._inbox.watched(turns), seconds)
                 else:
-                    waiting = doorbell.waiting_pipeline(self._inbox.watched(turns), seconds)
+                    waiting = doorbell.wait_ahead(self._inbox.watched(turns), seconds)
             if not doorbell.has_rung and self._would_find_nothing(command, [self._code_label, *turns]):
                 self._pause = 0.0
                 self._post(Exchanged())
@@ -78,7 +80,7 @@ class Fetcher:
                 whole_batch=command.takes_whole_batch,
                 steal=command.steals,
                 appetite=command.appetite,
-                after=waiting,
+                ahead=waiting,
             )
         except REDIS_ERRORS as error:
             self._doorbell.reset()
@@ -92,10 +94,8 @@ class Fetcher:
             self._pause = pause if doorbell.has_rung and not fetch.messages else 0.0
         if fetch.is_quiet:
             self._quiet_until = self._countdown_ends or math.inf
-        admit, offset = self._intake.admit, now - fetch.clock
-        deliveries = [
-            admit(tag, each, offset, announced=each.endswith(ANNOUNCED_MARK)) for tag, each in fetch.messages
-        ]
+        offset = now - fetch.clock
+        deliveries = self._admitted(fetch.messages, offset, command.batch)
         if self._inbox.extra_queues:
             deliveries = self._passing_on.without_others(deliveries)
         if fetch.has_revokes:
@@ -103,6 +103,7 @@ class Fetcher:
         newest = self._newest_behind(deliveries, now) + offset if fetch.is_full else -math.inf
         self._post(Exchanged(deliveries, fetch.is_full, newest=newest))
         if doorbell.has_rung and deliveries:
+            time.sleep(GIVE_WAY_SECONDS)
             doorbell.prepare(self._inbox.watched(turns))
         # A message that was handed on still needs its payload, and that of a live call is its sender's.
         calls = (delivery.call for delivery in command.acks if delivery.tag not in fetch.disowned)
@@ -111,6 +112,16 @@ class Fetcher:
             with suppress(*REDIS_ERRORS):
                 self._payloads.keep(self._spent, GRACE_SECONDS)
                 self._spent = []
+
+    def _admitted(self, messages: Mapping[str, bytes], offset: float, batch: int) -> list[Delivery]:
+        """A quick model finishes a batch for each that is read here, and the engine needs the GIL for it."""
+        deliveries: list[Delivery] = []
+        for tag, element in messages.items():
+            if deliveries and len(deliveries) % batch == 0:
+                time.sleep(0)
+            announced = element.endswith(ANNOUNCED_MARK)
+            deliveries.append(self._intake.admit(tag, element, offset, announced=announced))
+        return deliveries
 
     def _newest_behind(self, deliveries: Sequence[Delivery], now: float) -> float:
         """It costs a round trip, so Redis is asked only when a call might be shed."""

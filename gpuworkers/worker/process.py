@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from threading import Event, Lock, Thread
@@ -42,14 +41,19 @@ END_SECONDS = 5.0
 RunnerEvent = Report | RanOut | ProcessExited
 
 
+class Handler(Protocol):
+    def __call__(self, *reports: RunnerEvent) -> None:
+        """It is given those that have come together."""
+
+
 class ModelRunner(Protocol):
     """Where the model lives. The engine calls these methods, one at a time, and none of them blocks."""
 
     pid: int
     stacks: Stacks
 
-    def attach(self, loop: asyncio.AbstractEventLoop, handle: Callable[[RunnerEvent], None]) -> None:
-        """From now on, give each report to `handle` on the loop's thread. `ProcessExited` is the last."""
+    def attach(self, loop: asyncio.AbstractEventLoop, handle: Handler) -> None:
+        """From now on, give its reports to `handle` on the loop's thread. `ProcessExited` is the last."""
 
     def submit(self, order: Order) -> None:
         """Hand over the next order. At most one may be waiting to start."""
@@ -109,7 +113,7 @@ class ModelProcess:
     def has_exited(self) -> bool:
         return self._gone.is_set()
 
-    def attach(self, loop: asyncio.AbstractEventLoop, handle: Callable[[RunnerEvent], None]) -> None:
+    def attach(self, loop: asyncio.AbstractEventLoop, handle: Handler) -> None:
         self._listen(loop, handle)
         if self._exit is None:
             self._send(frame(pickle.dumps(self.boot)))
@@ -118,7 +122,7 @@ class ModelProcess:
 
     def set_aside(self, loop: asyncio.AbstractEventLoop) -> None:
         """Until the next `attach`, nobody hears its reports."""
-        self._listen(loop, lambda _: None)
+        self._listen(loop, lambda *_: None)
 
     def offload(self) -> None:
         self.dormant = Future()
@@ -159,7 +163,7 @@ class ModelProcess:
         else:
             self._token_in.shutdown(socket.SHUT_WR)
 
-    def _listen(self, loop: asyncio.AbstractEventLoop, handle: Callable[[RunnerEvent], None]) -> None:
+    def _listen(self, loop: asyncio.AbstractEventLoop, handle: Handler) -> None:
         self._loop, self._handle = loop, handle
         if not self._attached.is_set():
             loop.add_reader(self._link, self._read)
@@ -184,15 +188,18 @@ class ModelProcess:
             return False
         if reports is None:
             self._loop.remove_reader(self._link)
-        for report in reports or ():
+            return False
+        heard = []
+        for report in reports:
             if isinstance(report, (Started, Ran)):
                 self._is_running = isinstance(report, Started)
             elif isinstance(report, Dormant):
                 self.sleeps_with = report.variants
                 self._settle(report.error)
                 continue
-            self._handle(report)
-        return reports is not None
+            heard.append(report)
+        self._handle(*heard)
+        return True
 
     def _send(self, data: bytes) -> None:
         """It buffers, since a task that keeps the GIL also keeps the process from reading."""

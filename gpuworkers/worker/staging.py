@@ -95,7 +95,7 @@ class Staging:
             return False
         return (
             batching.has_room(chosen, limit, head.budget)
-            and self._table.items_fetched() < self._sizes.fetch_size()
+            and self._table.items_fetched < self._sizes.fetch_size()
         )
 
     def return_what_cannot_start(self, process: Process) -> None:

@@ -54,12 +54,14 @@ class WorkerState:
         listening = model, self._replacement, throttle, cancelling, running, staging
         self._handlers = handlers_of(self, *listening, self._exchanges, self._settling)
 
-    def handle(self, event: events.Event, now: float) -> list[commands.Command]:
+    def handle(self, event: events.Event, now: float, *, is_last: bool = True) -> list[commands.Command]:
+        """Of events that have come together, only the last leads to a step. The others are just recorded."""
         self._agenda.begin(now)
         if not self._exited:
             if not isinstance(event, events.Tick):
                 self._handlers[type(event)](event)
-            self._advance()
+            if is_last:
+                self._advance()
         return self._agenda.commands
 
     @property

@@ -31,6 +31,8 @@ class Table:
             s: {} for s in DeliveryState if DELIVERY_TRANSITIONS[s]
         }
         """An index of `held`, oldest first."""
+        self.items_fetched = 0
+        """Those of the deliveries that wait for a batch."""
         self.release_at = math.inf
         """When an exchange is due for what is releasing, if no fetch has taken it along by then."""
         self.more_queued = True
@@ -44,9 +46,6 @@ class Table:
 
     def those(self, tags: Iterable[str], *states: DeliveryState) -> list[Held]:
         return [held for tag in tags if (held := self.held.get(tag)) and held.state in states]
-
-    def items_fetched(self) -> int:
-        return sum(held.delivery.items for held in self.by_state[FETCHED].values())
 
     def is_idle(self, process: Process | None) -> bool:
         return not self.by_state[FETCHED] and not (process and process.batches)
@@ -63,6 +62,7 @@ class Table:
             held = self.held[delivery.tag] = self.by_state[FETCHED][delivery.tag] = Held(
                 delivery, FETCHED, now, now
             )
+            self.items_fetched += delivery.items
             added.append(held)
         self.names_fetched = {delivery.name for delivery in deliveries} or self.names_fetched
         return added
@@ -71,6 +71,8 @@ class Table:
         assert state in DELIVERY_TRANSITIONS[held.state], f"a delivery cannot go from {held.state} to {state}"
         tag = held.delivery.tag
         del self.by_state[held.state][tag]
+        if held.state is FETCHED:
+            self.items_fetched -= held.delivery.items
         held.state, held.since = state, self._agenda.now
         if state is RELEASING:
             self.release_at = min(

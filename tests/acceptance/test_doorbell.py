@@ -21,9 +21,9 @@ class Worker:
 
     def fetch(self, seconds=PATIENCE_SECONDS):
         """The ids of what it takes after a wait."""
-        waiting = self.doorbell.waiting_pipeline(self.inbox.watched([]), seconds)
-        fetched = self.inbox.exchange([], 1, {}, whole_batch=True, steal=True, after=waiting)
-        return [headers_of(raw)["id"] for _, raw in fetched.messages]
+        waiting = self.doorbell.wait_ahead(self.inbox.watched([]), seconds)
+        fetched = self.inbox.exchange([], 1, {}, whole_batch=True, steal=True, ahead=waiting)
+        return [headers_of(raw)["id"] for raw in fetched.messages.values()]
 
     def start_waiting(self):
         future = self.threads.submit(self.fetch)

@@ -145,7 +145,7 @@ def test_a_backlog_in_an_old_queue_takes_turns_with_the_models_own_queue(site, s
     broker.redis.zadd(broker.keys("leases"), {"holder": 2**50})
     inbox, homes = Inbox(broker, "holder", "speech", ["old"]), []
     for _ in range(4):
-        ((tag, _),) = inbox.exchange([], 1, {}, whole_batch=True, steal=False).messages
+        (tag,) = inbox.exchange([], 1, {}, whole_batch=True, steal=False).messages
         inbox.exchange([tag], 0, {}, whole_batch=True, steal=False)
         homes.append(inbox.queue_of(tag))
     assert homes == ["old", "gpu.speech"] * 2

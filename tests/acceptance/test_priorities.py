@@ -51,7 +51,7 @@ def gpu_app(broker, url=None, **settings):
 
 
 def queued_messages(pool):
-    fetched = pool.worker().exchange([], 1000, {}, whole_batch=True, steal=False).messages
+    fetched = pool.worker().exchange([], 1000, {}, whole_batch=True, steal=False).messages.items()
     return [from_frame(raw) if is_frame(raw) else Stored.parse(raw).message(None) for _, raw in fetched]
 
 

@@ -38,7 +38,7 @@ def test_live_calls_count_as_items_and_only_imap_is_fetched_alone(pool, priority
 
     fetches = [inbox.exchange([], 8, {}, whole_batch=True, steal=False) for _ in range(5)]
 
-    sizes = [[headers_of(raw)["items"] for _, raw in each.messages] for each in fetches]
+    sizes = [[headers_of(raw)["items"] for raw in each.messages.values()] for each in fetches]
     assert sizes == [[3, 1, 3, 3], [3], [2], [2], []]
     assert [each.is_full for each in fetches] == [True, False, True, True, False]
 
@@ -268,7 +268,7 @@ def test_nothing_is_lost_doubled_or_miscounted_in_any_order(pool, seed):
         assert not fetched.disowned
         for tag in acks:
             del unfinished[workers[inbox].pop(tag)]
-        for tag, raw in fetched.messages:
+        for tag, raw in fetched.messages.items():
             name = headers_of(raw)["id"]
             assert name in unfinished
             assert all(name not in held.values() for held in workers.values())

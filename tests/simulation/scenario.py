@@ -133,7 +133,7 @@ class Scenario:
     def _work(self):
         """Some parts get some turns, so that the next fault finds tasks in every state."""
         chance = self._chance
-        turns = chance.sample(self.world.turns(), chance.randint(9, 11))
+        turns = chance.sample([*self.world.turns(), self.world.deliver_together], chance.randint(10, 12))
         for turn in chance.choices(turns, k=chance.randint(0, 50)):
             if not turn() and chance.random() < 0.1:
                 self.world.pass_time(0.02)

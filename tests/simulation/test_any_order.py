@@ -44,8 +44,8 @@ def stages_while_the_store_is_away(may_stage, staging, process):
     return may_stage(staging, replace(process, storing={}, outage=None))
 
 
-def frees_the_spare_slot_with_its_process_in_it(handle, state, event, now):
-    asked = handle(state, event, now)
+def frees_the_spare_slot_with_its_process_in_it(handle, state, event, now, **how):
+    asked = handle(state, event, now, **how)
     spare = state._replacement.spare
     stops = [commands.StopProcess(spare.number, kill) for kill in (True, False)] if spare else []
     return [commands.ReleaseSlot(each.replica) if each in stops else each for each in asked]

@@ -214,7 +214,7 @@ class World:
 
     # The engine.
 
-    def tell(self, event):
+    def tell(self, event, is_last=True):
         if isinstance(event, events.Exchanged):
             revoked = {
                 delivery.tag for delivery in event.deliveries if message_of(delivery).id in self.revoked
@@ -223,7 +223,7 @@ class World:
         for invariants in self._invariants:
             invariants.hear(event)
         self.record.hear(event)
-        asked = self.state.handle(event, self.now)
+        asked = self.state.handle(event, self.now, is_last=is_last)
         self.trace.append((self.now, event, asked))
         for command in asked:
             for invariants in self._invariants:
@@ -231,15 +231,16 @@ class World:
             self.record.note(command)
             self._carry_out(command)
         self.record.after = self.snapshot()
-        for invariants in self._invariants:
+        for invariants in self._invariants if is_last else ():
             invariants.check(event, asked)
         if commands.Exit() in asked:
             self.broker.disconnect()
             self.backend.disconnect()
             self._start_worker()
 
-    def tell_of(self, replica, event):
-        self.tell(events.FromReplica(replica, event) if isinstance(event, events.ReplicaEvent) else event)
+    def tell_of(self, replica, event, is_last=True):
+        is_bare = not isinstance(event, events.ReplicaEvent)
+        self.tell(event if is_bare else events.FromReplica(replica, event), is_last)
 
     def process_of(self, replica):
         """Its latest, if it has had one."""
@@ -272,6 +273,15 @@ class World:
         else:
             self.tell(event)
         return True
+
+    def deliver_together(self):
+        """A turn in which the worker hears all of the process's reports at once. Its exit is not a report."""
+        if (process := self.process) is None:
+            return False
+        reports = [each for each in process.outbox if not isinstance(each, events.ProcessExited)]
+        for left in reversed(range(len(reports))):
+            self.tell_of(process.replica, process.outbox.popleft(), is_last=not left)
+        return bool(reports)
 
     def _carry_out(self, command):
         match command:

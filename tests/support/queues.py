@@ -115,7 +115,7 @@ def headers_of(element):
 def fetch(inbox, wanted, acks=(), side=None, appetite=None):
     """By tag, the headers of what was fetched."""
     fetched = inbox.exchange(list(acks), wanted, side or {}, whole_batch=True, steal=True, appetite=appetite)
-    return {tag: headers_of(raw) for tag, raw in fetched.messages}
+    return {tag: headers_of(raw) for tag, raw in fetched.messages.items()}
 
 
 def run(inbox, items, batch=8):

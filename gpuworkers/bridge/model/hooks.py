@@ -38,9 +38,12 @@ def watches_endings(task: Any) -> bool:
     """Whether the app's code runs as each call ends, and so must find that ending stored."""
     if _has_handlers(task):
         return True
-    connected = (each for signal in _ENDING_SIGNALS for _, each in signal.receivers)
-    receivers = (each() if isinstance(each, weakref.ref) else each for each in connected)
-    return any(getattr(each, "__module__", None) not in _BLIND_RECEIVERS for each in receivers)
+    for signal in _ENDING_SIGNALS:
+        for _, each in signal.receivers:
+            receiver = each() if isinstance(each, weakref.ref) else each
+            if getattr(receiver, "__module__", None) not in _BLIND_RECEIVERS:
+                return True
+    return False
 
 
 @contextmanager

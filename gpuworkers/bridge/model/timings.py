@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from celery.app.task import Context
 
 from ..messages import TIMINGS_FIELD
+from ..results.stored_timings import FIELDS
 
 # Celery takes each field of a request that `Context` does not know for a header, which a retry sends on.
 setattr(Context, TIMINGS_FIELD, None)
@@ -16,4 +17,4 @@ class ServedBy(NamedTuple):
     version: str | None
 
     def timings(self, waited: float, ran: float = 0.0, batch_size: int = 0) -> dict[str, Any]:
-        return {"waited": waited, "ran": ran, "batch_size": batch_size, **self._asdict()}
+        return dict(zip(FIELDS, (waited, ran, batch_size, *self), strict=True))

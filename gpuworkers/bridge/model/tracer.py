@@ -4,8 +4,9 @@ import logging
 import os
 import pickle
 import time
-from collections.abc import Callable, Iterator, Set
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Set
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from traceback import format_exc
 from typing import Any
 
@@ -41,6 +42,7 @@ from .timings import ServedBy
 logger = logging.getLogger(__name__)
 
 _KINDS = {states.RETRY: OutcomeKind.RETRIED, states.IGNORED: OutcomeKind.IGNORED}
+_NOTHING = nullcontext()
 
 
 class _Calling:
@@ -105,7 +107,7 @@ class CeleryTracer:
 
     def signalling(self, work: Work) -> AbstractContextManager[None]:
         is_signalled = not work.requests and _has_receivers()
-        return hooks.signalled(work.task, work.first_id) if is_signalled else nullcontext()
+        return hooks.signalled(work.task, work.first_id) if is_signalled else _NOTHING
 
     def calling(self, work: Work, *, is_alone: bool) -> AbstractContextManager[None]:
         # An unbatched call has its own request. In a batch, nothing may be taken for the first call's.
@@ -131,19 +133,21 @@ class CeleryTracer:
 
     def replay(self, work: Work, dropped: Set[str]) -> dict[str, Outcome]:
         outcomes: dict[str, Outcome] = {}
-        with _storing(work, outcomes):
+
+        def trace_each() -> None:
             for tag, request in work.requests.items():
                 if tag not in dropped:
                     outcomes[tag] = self._replay(work, request, work.items[tag][0])
-        return outcomes
+
+        return _stored(work, trace_each, outcomes)
 
     def run_surrounded(
         self, work: Work, rows: Rows, dropped: Set[str], call: CallFunction
     ) -> dict[str, Outcome] | None:
         run = SurroundedRun(work, rows, self, dropped, call, outcomes={})
-        with _storing(work, run.outcomes):
-            run.run(1 if work.spec.is_async else self._runtime.batch_size(work.spec))
-        return None if run.is_abandoned else run.outcomes
+        batch = 1 if work.spec.is_async else self._runtime.batch_size(work.spec)
+        outcomes = _stored(work, partial(run.run, batch), run.outcomes)
+        return None if run.is_abandoned else outcomes
 
     def trace(self, task: Any, request: dict[str, Any], body: Body) -> Outcome:
         """Let Celery do all that it does around a task: states, signals, retries, links and chords."""
@@ -234,14 +238,14 @@ def _failed(error: BaseException, text: str, traceback: str) -> Outcome:
     return Outcome(OutcomeKind.FAILED, text, traceback, failed_items=1, errors=[ErrorText(summary_of(error))])
 
 
-@contextmanager
-def _storing(work: Work, outcomes: dict[str, Outcome]) -> Iterator[None]:
-    """The block traces the calls that are not live, and adds their outcomes."""
+def _stored(work: Work, trace_each: Callable[[], None], outcomes: dict[str, Outcome]) -> dict[str, Outcome]:
+    """`trace_each` traces the calls that are not live, and adds to `outcomes`."""
     try:
-        with ResultWriter.of(work.task.backend).together() if _may_store_together(work) else nullcontext():
-            yield
+        with ResultWriter.of(work.task.backend).together() if _may_store_together(work) else _NOTHING:
+            trace_each()
     except Exception as error:
-        outcomes |= unstored(work, list(work.requests), error)
+        return outcomes | unstored(work, list(work.requests), error)
+    return outcomes
 
 
 def _may_store_together(work: Work) -> bool:

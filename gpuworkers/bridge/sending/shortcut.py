@@ -15,7 +15,7 @@ from celery.app.routes import MapRoute
 
 from ...processes.per_process import PerProcess
 from ...runtime import Runtime
-from ..upstream.app import setting
+from ..upstream.app import router_of, setting
 from ..upstream.sending import own_options
 from .producer import OutboxProducer
 from .publisher import retry_policy
@@ -61,7 +61,7 @@ class Shortcut:
         if self._has_own_send_task or app.send_task is not runtime.sender or task.name not in runtime.tasks:
             return False
         amqp = self._amqp
-        if self._protocol != 2 or not _TABLES.issuperset(map(type, amqp.router.routes)):
+        if self._protocol != 2 or not _TABLES.issuperset(map(type, router_of(app).routes)):
             return False
         return _are_celerys(
             apply_async,

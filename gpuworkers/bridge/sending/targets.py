@@ -11,6 +11,7 @@ from ...client.router import IF_SERVED, Router
 from ...runtime import Runtime
 from .. import serializers
 from ..priorities import Priorities
+from ..upstream.app import router_of
 
 
 @lru_cache(maxsize=4096)
@@ -27,7 +28,7 @@ def max_waiting(runtime: Runtime, model: str) -> int | None:
 
 
 def target_of(runtime: Runtime, task: Any) -> Target:
-    app, amqp, spec = runtime.app, runtime.app.amqp, runtime.tasks[task.name]
+    app, spec = runtime.app, runtime.tasks[task.name]
     check_arguments, schemas = task.__header__ if task.typing else None, task.gpuworkers_schemas
     priorities = runtime.sender.priorities
 
@@ -38,7 +39,7 @@ def target_of(runtime: Runtime, task: Any) -> Target:
 
     def route(args: Args, kwargs: Kwargs) -> tuple[str, int]:
         queue, priority = getattr(task, "queue", ""), task.priority
-        if queue or amqp.router.routes:
+        if queue or router_of(app).routes:
             queue, priority = _wanted(
                 app, task.name, args, kwargs, {"queue": queue, "priority": priority}, task
             )
@@ -77,7 +78,7 @@ def _wanted(
     app: Any, name: str, args: Any, kwargs: Any, options: Mapping[str, Any], task: Any
 ) -> tuple[str, Any]:
     """A queue and a priority. Those of the call or of the task win over those of `task_routes`."""
-    router, queue, priority = app.amqp.router, _named_by(app, options), options.get("priority")
+    router, queue, priority = router_of(app), _named_by(app, options), options.get("priority")
     if route := router.routes and router.lookup_route(name, args, kwargs, options, task):
         route = {"queue": route} if isinstance(route, str) else route
         if not queue and (routed := _named_by(app, route)):

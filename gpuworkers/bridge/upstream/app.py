@@ -51,6 +51,14 @@ def forbid_waiting_for_results() -> None:
     _set_task_join_will_block(True)
 
 
+def router_of(app: Any) -> Any:
+    """`app.amqp.router`, for what every call asks. Each of those two look-ups would take a lock."""
+    try:
+        return vars(vars(app)["amqp"])["router"]
+    except KeyError:
+        return app.amqp.router
+
+
 def setting(app: Any, name: str) -> Any:
     """`app.conf[name]`, for what every call asks. Celery's own look-up raises and catches six errors."""
     conf = app.conf

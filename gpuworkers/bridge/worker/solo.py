@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from ...runtime import Runtime
 from ...scheduling.accounting import Card
 from ...slot import Slot
 from ...worker.events import ProcessExited
-from ...worker.process import RunnerEvent
+from ...worker.process import Handler, RunnerEvent
 from ..model.tracer import CeleryTracer
 
 _TOO_LATE = "Move what uses the GPU out of the app's imports and into the startup hook, or drop --pool=solo."
@@ -39,7 +39,7 @@ class SoloRunner:
         self._tether = Tether()
         self._tether.adopt_future_children()
 
-    def attach(self, loop: asyncio.AbstractEventLoop, handle: Callable[[RunnerEvent], None]) -> None:
+    def attach(self, loop: asyncio.AbstractEventLoop, handle: Handler) -> None:
         self._loop, self._handle = loop, handle
         self._worker.hub.call_soon(self._load)
 
