@@ -7,15 +7,15 @@ where a retry, which is a new message, does not inherit it.
 import base64
 from collections.abc import Collection
 from dataclasses import dataclass
-from json import JSONDecoder
 from typing import Annotated, Any
 from uuid import UUID
 
 import msgspec
-from kombu import Message
 from kombu.utils import json
 
 from ..calls.call import Attempts, flags_of
+from ..calls.plain_json import read_plain
+from .upstream.codecs import Message
 
 PAYLOAD_HEADER = "gpuworkers_payload"
 """`[id, where]` of the payload that the message owns."""
@@ -34,9 +34,6 @@ PayloadHeader = tuple[
     Annotated[str, msgspec.Meta(pattern="^[^\\0\\ud800-\\udbff]+$")],  # Text that could be a path.
 ]
 
-_decode = JSONDecoder(object_hook=json.object_hook).decode
-"""kombu's `loads`, which makes a decoder anew for each message."""
-
 
 def with_share(message: bytes, tenant: str, priority: int, variant: str = "") -> bytes:
     """With the tenant, priority and variant in front, where Redis's scripts find them without parsing."""
@@ -54,7 +51,7 @@ class Stored:
 
     @classmethod
     def parse(cls, element: bytes) -> "Stored":
-        fields = _decode(element.decode())
+        fields = read_plain(element) or json.loads(element)
         if not isinstance(fields, dict) or not isinstance(fields.get("headers"), dict):
             raise ValueError("it is not a Celery message")
         return cls(fields)

@@ -10,6 +10,7 @@ from ..broker.payloads import Payloads
 from ..calls.envelope import Packer
 from ..calls.plain import plain
 from ..errors import ConfigError
+from .upstream.codecs import dumps, plain_body
 
 SIGNED = "auth"
 """The serializer that Celery's `setup_security` installs."""
@@ -23,10 +24,12 @@ class KombuSerializer:
         self.accepted: set[str] = serialization.prepare_accept_content(accepted)
 
     def dumps(self, packed: Any) -> str | bytes:
-        text: str | bytes = serialization.dumps(packed, self.name)[2]
+        text: str | bytes = dumps(packed, self.name)[2]
         return text
 
     def loads(self, content_type: str, text: str | bytes) -> Any:
+        if (value := plain_body(text, content_type, self.accepted)) is not None:
+            return value
         encoding = "utf-8" if isinstance(text, str) else "binary"
         return serialization.loads(text, content_type, encoding, accept=self.accepted)
 

@@ -21,6 +21,7 @@ from ..errors import PayloadError
 from ..settings.units import KiB, MiB, format_size
 from . import arrays
 from .payload import Buffer, Payload
+from .plain_json import read_plain
 
 MARK = "__gpuworkers__"
 FORMAT_VERSION = 2
@@ -252,7 +253,7 @@ class Unpacker:
         if kind == "bytes":
             return bytes(self._bytes(envelope))
         if kind == "json":
-            return self.unpack(json.loads(self._bytes(envelope)))
+            return self.unpack(_loads(bytes(self._bytes(envelope))))
         if kind == "dict":
             return {key: self.unpack(member) for key, member in envelope["items"]}
         try:
@@ -292,7 +293,11 @@ def to_json(value: Any) -> bytes:
 
 
 def from_json(text: bytes) -> Any:
-    return Unpacker(None).unpack(json.loads(text))
+    return Unpacker(None).unpack(_loads(text))
+
+
+def _loads(text: bytes) -> Any:
+    return read_plain(text) or json.loads(text)
 
 
 def pack_inline(signatures: Any) -> Any:

@@ -3,12 +3,14 @@
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import redis
 from celery import Celery, current_task, signals, states
+from celery._state import _task_stack
 from celery.app import trace
 from celery.app.task import Context
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded
@@ -24,9 +26,9 @@ from gpuworkers.bridge.results.writer import ResultWriter, chord_state
 from gpuworkers.bridge.sending import shortcut
 from gpuworkers.bridge.upstream import app as app_steps
 from gpuworkers.bridge.upstream import backend as steps
-from gpuworkers.bridge.upstream import requests, sending
+from gpuworkers.bridge.upstream import codecs, requests, sending
 from gpuworkers.bridge.upstream.chords import count_parts_once
-from gpuworkers.bridge.upstream.current import as_current_task, bare_request
+from gpuworkers.bridge.upstream.current import as_current_task, bare_request, keep_stacks_by_thread
 from gpuworkers.bridge.upstream.sockets import with_connection_class
 from gpuworkers.bridge.upstream.versions import BEFORE_5_7
 from gpuworkers.bridge.worker.celery_parts import ControlOnlyConsumer
@@ -92,6 +94,16 @@ def test_a_backend_goes_through_the_steps_that_we_replace(app):
     assert store.call_args.kwargs["request"] is build.call_args.kwargs["request"] is request
     assert errbacks.call_args.args[0] is request
     assert "on_interval" in wait.call_args.kwargs
+
+
+def test_a_backend_encodes_and_a_message_decodes_by_the_steps_that_we_replace(app):
+    with spy(app.backend, steps.ENCODE) as encode:
+        assert app.backend.encode([1]) == "[1]"
+    encode.assert_called_once_with([1])
+    with mock.patch.object(codecs, "read_plain", return_value=["ours"]):
+        assert codecs.Message(
+            b"[]", content_type="application/json", accept={"application/json"}
+        ).payload == ["ours"]
 
 
 def test_a_key_added_to_the_reply_of_rpc_reaches_the_caller(server):
@@ -355,6 +367,25 @@ def test_leaving_the_current_task_restores_the_outer_one_and_celery_can_use_the_
     assert (app.current_worker_task, app.echo.request.id) == (None, None)
     assert app.echo.apply([1]).get() == 1
     assert (bool(current_task), len(app.echo.request_stack)) == (False, 0)
+
+
+def test_stacks_that_are_kept_by_thread_serve_a_tracer_on_any_thread(app, monkeypatch):
+    @app.task(bind=True, shared=False)
+    def own_id(self):
+        with ThreadPoolExecutor(1) as other:
+            return self.request.id, current_task.name, other.submit(lambda: self.request.id).result()
+
+    monkeypatch.setattr(_task_stack, "_local", _task_stack._local)
+    keep_stacks_by_thread([own_id])
+    tracer = trace.build_tracer(own_id.name, own_id, app=app, eager=True)
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(tracer, "one", (), {}, {"id": "one"}).result().retval == (
+            "one",
+            own_id.name,
+            None,
+        )
+    assert tracer("two", (), {}, {"id": "two"}).retval == ("two", own_id.name, None)
+    assert (app.current_worker_task, len(own_id.request_stack)) == (None, 0)
 
 
 def test_a_bare_request_is_one_that_celery_would_make_of_an_id():

@@ -26,6 +26,7 @@ from ...model.sleeping import sleeping_when_told
 from ...processes.stacks import answer_on
 from ...runtime import Runtime
 from ..upstream.app import forbid_waiting_for_results
+from ..upstream.current import keep_stacks_by_thread
 from .origin import import_app
 from .startup import start_up
 from .tracer import CeleryTracer
@@ -49,6 +50,7 @@ def boot_model(boot: Boot) -> Runtime:
         runtime.settings = boot.settings
     runtime.in_worker = True
     forbid_waiting_for_results()
+    keep_stacks_by_thread(runtime.app.tasks[spec.name] for spec in runtime.tasks_of(boot.slot.name))
     start_up(runtime.app, boot)
     del sys.argv[1:]
     load_model(runtime, boot.slot)

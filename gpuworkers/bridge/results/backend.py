@@ -29,6 +29,7 @@ from ..upstream.backend import (
     BUILD_META,
     BUILD_RPC_REPLY,
     CALL_ERRBACKS,
+    ENCODE,
     UNPACK_CHORD_PART,
     WAIT_FOR_RESULT,
     has_another_waiter,
@@ -36,6 +37,7 @@ from ..upstream.backend import (
     is_waiting,
 )
 from ..upstream.chords import count_parts_once
+from ..upstream.codecs import dumps, plain_body
 from .stored_timings import stored_timings
 from .timings import has_open_meta, keep_timings
 from .writer import ResultWriter, bound_waits
@@ -78,6 +80,9 @@ class BackendAdapter:
         }
         if isinstance(backend, RedisBackend):
             follow_failovers_in_backend(backend)
+            coders: dict[str, Callable[..., Any]] = {ENCODE: self.encode, "decode": self.decode}
+            if all(getattr(type(backend), name) is getattr(RedisBackend, name) for name in coders):
+                ours |= coders
             ours |= {
                 "on_task_call": self.on_task_call,
                 UNPACK_CHORD_PART: self.unpack_chord_part,
@@ -115,6 +120,14 @@ class BackendAdapter:
                 broker = through_outage(self._runtime.connect)
                 ResultWriter.of(self._backend).store_payload(broker, payloads, payload)
         return packed
+
+    def encode(self, meta: Any) -> tuple[str, str, Any]:
+        return dumps(meta, self._backend.serializer)
+
+    def decode(self, stored: Any) -> Any:
+        backend = self._backend
+        plain = isinstance(stored, bytes) and plain_body(stored, backend.content_type, backend.accept)
+        return plain or self._stock["decode"](stored)
 
     def meta_from_decoded(self, decoded: dict[str, Any]) -> dict[str, Any]:
         if isinstance(decoded, _OpenedMeta):

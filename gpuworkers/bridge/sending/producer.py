@@ -9,15 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from kombu import compression as compressors
-from kombu import serialization
 from kombu.exceptions import OperationalError
 from kombu.utils.encoding import str_to_bytes
-from kombu.utils.json import JSONEncoder
 
 from ...broker.outbox import Message
 from ...calls.payload import Payload
 from ...runtime import Runtime
 from ..messages import with_share
+from ..upstream.codecs import dumps, to_kombus_json
 from ..upstream.sending import NoConnection, event_dispatcher
 
 held_messages: ContextVar[list[Message] | None] = ContextVar("held_messages", default=None)
@@ -26,11 +25,10 @@ sending_to_gpu: ContextVar[bool] = ContextVar("sending_to_gpu", default=False)
 
 _DELIVERY_MODES = {"transient": 1, "persistent": 2}
 _NOT_PROPERTIES = frozenset({"exchange", "declare", "timeout", "confirm_timeout", "mandatory", "immediate"})
-_kombus_encoder = JSONEncoder()
 
 
 def _as_kombu_does(fields: dict[str, Any]) -> bytes:
-    return str(_kombus_encoder.encode(fields)).encode()
+    return to_kombus_json(fields).encode()
 
 
 @dataclass(slots=True)
@@ -64,7 +62,7 @@ class OutboxProducer:
     ) -> None:
         for unused in _NOT_PROPERTIES.intersection(properties):
             del properties[unused]
-        content_type, content_encoding, data = serialization.dumps(body, serializer)
+        content_type, content_encoding, data = dumps(body, serializer)
         if compression:
             data, headers["compression"] = compressors.compress(data, compression)
         if expiration is not None:

@@ -6,6 +6,8 @@ from celery.result import AsyncResult
 
 STORE = "_store_result"
 """`(task_id, result, state, traceback, request)`: the write itself, after the result has been prepared."""
+ENCODE = "_encode"
+"""`(meta)`: its content type, encoding and body, before any compression."""
 BUILD_META = "_get_result_meta"
 """`(result, state, traceback, request)`: the dict that is stored. Django's backend builds its own."""
 BUILD_RPC_REPLY = "_to_result"

@@ -1,9 +1,28 @@
 """Celery's idea of the task that a thread is running."""
 
+import threading
+from collections.abc import Iterable
 from typing import Any
 
 from celery._state import _task_stack
 from celery.app.task import Context
+
+
+class _OfThisThread(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[Any] = []
+
+    __release_local__ = __init__
+
+
+def keep_stacks_by_thread(tasks: Iterable[Any]) -> None:
+    """For a process whose tasks run on threads, while none does.
+
+    Celery keeps its stacks by greenlet, in Python, and raises two exceptions for each task that it pushes.
+    Its own USE_FAST_LOCALS will not do, since a tracer would push on the stack of the thread that built it.
+    """
+    for stack in (_task_stack, *(task.request_stack for task in tasks)):
+        stack._local = _OfThisThread()
 
 
 def bare_request(task_id: str) -> Context:
@@ -26,6 +45,5 @@ class as_current_task:
         self._task.request_stack.push(self._request)
 
     def __exit__(self, *_: object) -> None:
-        # Their own `pop` discards an empty stack, and the next `push` would pay for two exceptions.
-        self._task.request_stack.stack.pop()
-        _task_stack.stack.pop()
+        self._task.request_stack.pop()
+        _task_stack.pop()
