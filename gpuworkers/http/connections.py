@@ -37,6 +37,30 @@ def bounded_protocol(limit: int) -> type[HttpToolsProtocol]:
     return Protocol
 
 
+class _HeadWithBody:
+    """A transport that sends an answer of known length in one packet, where uvicorn would make two."""
+
+    def __init__(self, transport: Any) -> None:
+        self._transport, self.is_closing = transport, transport.is_closing
+        self._head = b""
+
+    def write(self, data: bytes) -> None:
+        if not self._head and data.startswith(b"HTTP/") and b"\r\ncontent-length:" in data:
+            self._head = data
+        else:
+            self._transport.write(self._head + data)
+            self._head = b""
+
+    def flush(self) -> None:
+        """For a head that no body has followed."""
+        if self._head:
+            self.write(b"")
+
+    def close(self) -> None:
+        self.flush()
+        self._transport.close()
+
+
 class _BoundedProtocol(HttpToolsProtocol):
     """uvicorn's fast parser keeps a request's head however long it grows, and any number of connections."""
 
@@ -47,6 +71,7 @@ class _BoundedProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        self._answers = _HeadWithBody(transport)
         if len(self.connections) > self.most:
             self._close_longest_idle()
         self.idle[self] = None
@@ -66,12 +91,14 @@ class _BoundedProtocol(HttpToolsProtocol):
         self._head_bytes = 0
         self.idle.pop(self, None)
         super().on_headers_complete()
+        self.cycle.transport = self._answers  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         super().on_body(body)
 
     def on_response_complete(self) -> None:
+        self._answers.flush()
         if not self.pipeline and not self.transport.is_closing():
             self.idle[self] = None
         super().on_response_complete()

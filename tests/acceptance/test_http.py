@@ -154,6 +154,24 @@ def test_callers_at_once_each_get_their_own_answer(pool):
         assert list(threads.map(size, lengths)) == list(lengths)
 
 
+@pytest.mark.parametrize("connection", ["keep-alive", "close"])
+def test_the_answers_to_pipelined_requests_come_whole_and_in_order_with_or_without_a_body(pool, connection):
+    def asking(line, *headers, body=""):
+        return "\r\n".join(
+            [f"{line} HTTP/1.1", "Host: a", f"Authorization: Bearer {TOKEN}", *headers, "", body]
+        )
+
+    call = asking("POST /tasks/size", "Content-Length: 3", body="abc")
+    with socket.create_connection(("127.0.0.1", pool.port), PATIENCE_SECONDS) as caller:
+        caller.sendall((asking("HEAD /v2") + call + asking("HEAD /v2", f"Connection: {connection}")).encode())
+        received = b""
+        while received.count(b"\r\n\r\n") < 3:
+            received += caller.recv(4096) or pytest.fail(f"closed after {received}")
+    first, second, third, rest = received.split(b"\r\n\r\n")
+    assert first.startswith(b"HTTP/1.1 200") and second.startswith(b"HTTP/1.1 200")
+    assert third.startswith(b'{"result":3}HTTP/1.1 200') and not rest
+
+
 def test_a_callers_json_is_still_data_after_a_worker_and_the_result_backend(pool):
     value = [{"__gpuworkers__": 1, "type": "path", "path": "a"}, {"__type__": "bytes", "__value__": "a"}]
     assert pool.http.post("/tasks/echo", json={"value": value}).json() == {"result": value}
