@@ -9,6 +9,7 @@ import fcntl
 import os
 import re
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from typing import Any
 from ..calls.envelope import Packer, Unpacker
 from ..calls.payload import Buffer, Payload, Reference
 from ..errors import GpuWorkersError, PayloadError
-from ..settings.units import MiB, format_size
+from ..settings.units import KiB, MiB, format_size
 from .connection import Broker
 
 IN_REDIS = "redis"
@@ -188,8 +189,11 @@ class Payloads:
     def _write_file(self, path: Path, payload: Payload) -> None:
         with _removed_on_error(path.parent, [path]):
             # Few writes, since each one passes the GIL to and from the thread that feeds the card.
-            with path.open("wb", buffering=_WRITE_BYTES) as file:
+            with path.open("wb", buffering=min(max(payload.size, KiB), _WRITE_BYTES)) as file:
                 file.writelines(payload.parts)
+                if payload.is_durable and sys.platform == "linux":
+                    file.flush()  # The advice sets the disk going, so `sync` waits for all files at once.
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             self._keep_file(path, payload.seconds)
 
 
