@@ -18,12 +18,14 @@ class PerProcess(Generic[T]):
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
         self._made: dict[int, T] = {}
-        self._locks: dict[int, threading.Lock] = {}
+        self._locks: dict[int, threading.RLock] = {}
 
     def __call__(self) -> T:
         pid = os.getpid()
         if pid not in self._made:
-            with self._locks.setdefault(pid, threading.Lock()):
+            with self._locks.setdefault(pid, threading.RLock()):
                 if pid not in self._made:
-                    self._made = {pid: self._make()}
+                    made = self._make()
+                    # A signal handler may have asked meanwhile, and is using the one that it made.
+                    self._made = {pid: self._made.get(pid, made)}
         return self._made[pid]
