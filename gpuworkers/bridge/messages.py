@@ -15,7 +15,7 @@ from kombu.utils import json
 
 from ..calls.call import Attempts, flags_of
 from ..calls.plain_json import read_plain
-from .upstream.codecs import Message
+from .upstream.codecs import CeleryMessage
 
 PAYLOAD_HEADER = "gpuworkers_payload"
 """`[id, where]` of the payload that the message owns."""
@@ -87,13 +87,13 @@ class Stored:
             if value and type(value) in (str, int, UUID)
         }
 
-    def message(self, accept: Collection[str] | None) -> Message:
+    def message(self, accept: Collection[str] | None) -> CeleryMessage:
         fields, properties = self.fields, self.fields["properties"]
         delivery_info = properties.get("delivery_info") or {}
         if self.lost_leases or "events" in fields.get("history", ()):
             delivery_info = delivery_info | {"redelivered": True}
         body = fields["body"]
-        return Message(
+        return CeleryMessage(
             base64.b64decode(body) if properties.get("body_encoding") == "base64" else body,
             content_type=fields.get("content-type"),
             content_encoding=fields.get("content-encoding"),

@@ -36,7 +36,7 @@ class Framework:
         """Hold a model's process, which is pinned already, to its slot. Call it before the user's code."""
         cards, order = numbering.renumber_this_process() if slot.gpu is not None else ([], {})
         variables = {**self.environment(slot), **order}
-        limits = caps.Limits(cards, slot.memory_limit, slot.memory_fraction, variables, job=False)
+        limits = caps.SlotLimits(cards, slot.memory_limit, slot.memory_fraction, variables, job=False)
         caps.hold(limits, [slot.framework, "rmm"])
         self.start(slot)
 

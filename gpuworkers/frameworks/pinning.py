@@ -12,7 +12,7 @@ from ..scheduling.accounting import Card, memory_fraction
 from ..slot import Slot
 from . import ADAPTERS, cuda, numbering
 from .base import card_places
-from .caps import Limits
+from .caps import SlotLimits
 from .caps.environment import held_pin, set_environment
 from .caps.limits import VARIABLE as LIMITS_VARIABLE
 from .caps.torch import with_option
@@ -44,15 +44,15 @@ def model_environment(slot: Slot, cards: Sequence[Card]) -> Changes:
     }
 
 
-def job_limits(slot: Slot, cards: Sequence[Card]) -> Limits:
+def job_limits(slot: Slot, cards: Sequence[Card]) -> SlotLimits:
     """The caps of every framework, for a program that may use any."""
     pins, variables = numbering.pin(_pins(cards), _indices(cards))
     for adapter in ADAPTERS.values():
         variables |= adapter.environment(slot)
-    return Limits(pins, slot.memory_limit, slot.memory_fraction, variables, job=True)
+    return SlotLimits(pins, slot.memory_limit, slot.memory_fraction, variables, job=True)
 
 
-def job_environment(limits: Limits) -> Changes:
+def job_environment(limits: SlotLimits) -> Changes:
     """Each Python that starts in it holds itself to `limits`. In other programs, only the variables cap."""
     changes = {"CUDA_VISIBLE_DEVICES": ",".join(limits.cards), **limits.variables}
     if not limits.cards:

@@ -48,7 +48,7 @@ class Preloaded:
 def _cap_before_the_imports(slot: Slot) -> None:
     """Or a library could keep a function of the framework's that the cap replaces only afterwards."""
     variables = ADAPTERS[slot.framework].environment(slot)
-    limits = caps.Limits([_NO_CARD], slot.memory_limit, slot.memory_fraction, variables, job=False)
+    limits = caps.SlotLimits([_NO_CARD], slot.memory_limit, slot.memory_fraction, variables, job=False)
     caps.hold(limits, [slot.framework, "rmm"])
 
 

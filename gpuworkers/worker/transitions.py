@@ -109,14 +109,3 @@ REPLACEMENT_TRANSITIONS: Mapping[ReplacementState, set[ReplacementState]] = {
 def capacity(batch: int) -> int:
     """The most messages that a worker holds in all: a batch in each stage, and those on their way out."""
     return (3 + MOST_STORING_BATCHES) * batch + 4 * MOST_QUICK_CALLS
-
-
-def bounds(batch: int) -> Mapping[DeliveryState, int]:
-    """The most messages in each state, for a model whose largest batch is `batch`."""
-    return {
-        _T.FETCHED: batch if batch > 1 else MOST_QUICK_CALLS,
-        _T.STAGED: batch,
-        _T.RUNNING: batch,
-        _T.STORING: MOST_STORING_BATCHES * batch,
-        **dict.fromkeys((_T.REPORTING, _T.CHORD_WAIT, _T.RELEASING), capacity(batch)),
-    }

@@ -40,7 +40,7 @@ def test_held_variables_survive_each_way_of_changing_the_environment_until_they_
         from gpuworkers.frameworks import caps
 
         held = {"CUDA_VISIBLE_DEVICES": "GPU-a", "KEPT": "1"}
-        caps.hold(caps.Limits(["GPU-a"], 1, 0.5, {"KEPT": "1", "BARRED": None}, job=False), [])
+        caps.hold(caps.SlotLimits(["GPU-a"], 1, 0.5, {"KEPT": "1", "BARRED": None}, job=False), [])
         os.environ.update(CUDA_VISIBLE_DEVICES="3", KEPT="2", BARRED="yes", OWN="own")
         os.environ.pop("KEPT")
         assert subprocess.getoutput("echo $CUDA_VISIBLE_DEVICES $KEPT $BARRED $OWN") == "GPU-a 1 own"

@@ -13,7 +13,7 @@ from kombu.exceptions import ContentDisallowed, DecodeError, EncodeError
 from kombu.utils import json as kombus
 
 from gpuworkers import GpuPool
-from gpuworkers.bridge.upstream.codecs import Message, dumps
+from gpuworkers.bridge.upstream.codecs import CeleryMessage, dumps
 from gpuworkers.calls.plain_json import read_plain
 
 JSON = "application/json"
@@ -32,7 +32,7 @@ VALUES = st.recursive(
 
 
 def payload_of(body, accept=(JSON,)):
-    return Message(body, content_type=JSON, content_encoding="utf-8", accept=accept).payload
+    return CeleryMessage(body, content_type=JSON, content_encoding="utf-8", accept=accept).payload
 
 
 @given(VALUES)

@@ -101,7 +101,7 @@ def test_a_backend_encodes_and_a_message_decodes_by_the_steps_that_we_replace(ap
         assert app.backend.encode([1]) == "[1]"
     encode.assert_called_once_with([1])
     with mock.patch.object(codecs, "read_plain", return_value=["ours"]):
-        assert codecs.Message(
+        assert codecs.CeleryMessage(
             b"[]", content_type="application/json", accept={"application/json"}
         ).payload == ["ours"]
 

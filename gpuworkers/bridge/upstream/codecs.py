@@ -30,7 +30,7 @@ def plain_body(body: str | bytes, content_type: str, accepted: Container[str] | 
     return read_plain(body) if is_kombus and accepted and content_type in accepted else None
 
 
-class Message(kombu.Message):
+class CeleryMessage(kombu.Message):
     __slots__ = ()
 
     def _decode(self) -> Any:

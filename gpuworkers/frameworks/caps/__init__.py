@@ -9,12 +9,14 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from . import environment, imports, rmm, tensorflow, torch
-from .limits import Limits, warn
+from .limits import SlotLimits, warn
 
-__all__ = ["Limits", "hold", "release"]
+__all__ = ["SlotLimits", "hold", "release"]
 
 
-def hold(limits: Limits, frameworks: Collection[str] = ("tensorflow", "torch", "rmm", "onnxruntime")) -> None:
+def hold(
+    limits: SlotLimits, frameworks: Collection[str] = ("tensorflow", "torch", "rmm", "onnxruntime")
+) -> None:
     """Keep the pin and the variables as `limits` has them, and cap each framework once it is imported."""
     environment.hold(limits)
     if not limits.cards:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 
-from .limits import Limits, warn
+from .limits import SlotLimits, warn
 
 PIN = "CUDA_VISIBLE_DEVICES"
 _ORDER = "CUDA_DEVICE_ORDER"
 _NO_CARD = ("", "-1")
 
-_limits: Limits | None = None
+_limits: SlotLimits | None = None
 _holder_pid = 0
 
 
@@ -76,7 +76,7 @@ class _HeldEnviron(type(os.environ)):  # type: ignore[misc]
             super().__delitem__(name)
 
 
-def hold(limits: Limits) -> None:
+def hold(limits: SlotLimits) -> None:
     global _limits, _holder_pid
     _limits, _holder_pid = limits, os.getpid()
     os.environ.__class__ = _HeldEnviron

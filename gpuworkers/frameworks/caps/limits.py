@@ -11,7 +11,7 @@ VARIABLE = "GPUWORKERS_LIMITS"
 """Carries a job's limits to each Python process that it starts."""
 
 
-class Limits(NamedTuple):
+class SlotLimits(NamedTuple):
     cards: list[str]
     """The entries of CUDA_VISIBLE_DEVICES. There are none on the CPU."""
     memory: int
@@ -27,7 +27,7 @@ class Limits(NamedTuple):
         return json.dumps(self._asdict())
 
     @classmethod
-    def load(cls, text: str) -> Limits:
+    def load(cls, text: str) -> SlotLimits:
         return cls(**json.loads(text))
 
 

@@ -11,14 +11,14 @@ import inspect
 import re
 from typing import Any
 
-from .limits import Limits
+from .limits import SlotLimits
 
 _ALIGNMENT_BYTES = 256
 
 _cap = _cards = 0
 
 
-def cap(rmm: Any, limits: Limits) -> None:
+def cap(rmm: Any, limits: SlotLimits) -> None:
     global _cap, _cards
     is_first, _cap = not _cap, limits.memory // _ALIGNMENT_BYTES * _ALIGNMENT_BYTES
     _cards = len(limits.cards)

@@ -14,9 +14,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from .limits import Limits, warn
+from .limits import SlotLimits, warn
 
-_limits: Limits | None = None
+_limits: SlotLimits | None = None
 _in_force = False
 """Whether TensorFlow has made its allocator."""
 _fixed_pool = 0
@@ -30,7 +30,7 @@ def load_cusolver() -> None:
                 ctypes.CDLL(str(library))
 
 
-def cap(limits: Limits) -> None:
+def cap(limits: SlotLimits) -> None:
     global _limits
     if _limits is None:
         _intercept()

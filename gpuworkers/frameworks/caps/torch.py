@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .environment import set_environment
-from .limits import Limits, warn
+from .limits import SlotLimits, warn
 
 OPTION = "per_process_memory_fraction"
 OPTION_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
@@ -30,7 +30,7 @@ def with_option(fraction: float | None) -> dict[str, str | None]:
 
 
 class Cap:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: SlotLimits) -> None:
         self._limits = limits
         self._by_option = False
 

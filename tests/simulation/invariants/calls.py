@@ -3,14 +3,27 @@
 import math
 
 from gpuworkers.model import protocol
+from gpuworkers.scheduling.batching import MOST_QUICK_CALLS
 from gpuworkers.scheduling.blame import CRASH_LIMIT
 from gpuworkers.worker import commands, events
 from gpuworkers.worker.delivery import DEAD_LETTER_REASONS, Reason
-from gpuworkers.worker.transitions import MOST_STORING_BATCHES, DeliveryState, bounds, capacity
+from gpuworkers.worker.transitions import MOST_STORING_BATCHES, DeliveryState, capacity
 from tests.simulation.invariants.base import Invariants
 from tests.simulation.messages import ALLOWANCES, ASYNC_TASKS, GUILTY, MAX_COST, message_of
 from tests.simulation.record import Batch
 from tests.simulation.slots import OVERRUN
+
+
+def bounds(batch):
+    """The most messages in each state, for a model whose largest batch is `batch`."""
+    leaving = (DeliveryState.REPORTING, DeliveryState.CHORD_WAIT, DeliveryState.RELEASING)
+    return {
+        DeliveryState.FETCHED: batch if batch > 1 else MOST_QUICK_CALLS,
+        DeliveryState.STAGED: batch,
+        DeliveryState.RUNNING: batch,
+        DeliveryState.STORING: MOST_STORING_BATCHES * batch,
+        **dict.fromkeys(leaving, capacity(batch)),
+    }
 
 
 class Calls(Invariants):

@@ -16,7 +16,7 @@ def _hold() -> None:
     caps = sys.modules[spec.name] = module_from_spec(spec)
     spec.loader.exec_module(caps)
     if text := os.environ.get(caps.limits.VARIABLE):
-        caps.hold(caps.Limits.load(text))
+        caps.hold(caps.SlotLimits.load(text))
 
 
 def _run_the_one_that_this_hides() -> None:
