@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 CUDA := $(if $(HAS_GPU),-cuda)
 
-CELERY_TESTS := tests/unit/test_upstream.py $(addprefix tests/acceptance/,test_calls.py test_stored_results.py \
+CELERY_TESTS := tests/unit/test_upstream.py tests/unit/test_plain_json.py $(addprefix tests/acceptance/,test_calls.py test_stored_results.py \
 	test_chords_in_outages.py test_shortcut.py)
 
 .PHONY: demo test test-slow test-all test-celery lint mutate bench card-check card-bundle programs
@@ -23,7 +23,7 @@ test-slow: SELECTION := -m slow
 test test-slow test-all: .venv/compiled.done programs
 	$(BIN)/pytest -n 5 --dist loadgroup --no-loadscope-reorder $(SELECTION) $(ARGS)
 
-# The oldest Celery, kombu and redis-py that are allowed, in an environment with no framework.
+# The oldest Celery, kombu, redis-py and msgspec that are allowed, in an environment with no framework.
 # `make test` has the newest.
 test-celery: .venv/oldest.done .venv/redis.done
 	.venv/oldest/bin/pytest -n 3 --dist loadgroup $(CELERY_TESTS) $(ARGS)
@@ -77,7 +77,7 @@ $(BIN)/uv:
 .venv/oldest.done: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/oldest
 	$(BIN)/uv pip install --quiet --python .venv/oldest/bin/python -e . celery==5.6.3 kombu==5.6.2 redis==6.4.0 \
-		django-celery-results hypothesis numpy pytest pytest-timeout pytest-xdist
+		msgspec==0.19.0 django-celery-results hypothesis numpy pytest pytest-timeout pytest-xdist
 	touch $@
 
 # A caller that has this Celery, and no gpuworkers.

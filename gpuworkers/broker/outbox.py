@@ -99,6 +99,8 @@ def send(
     ]
     if counter:
         commands.append(("SET", counter.key, counter.value, "EX", counter.seconds, "GET"))
+    if not commands:
+        return 0
     # All or none, since callers are told that nothing was sent if a full Redis refuses any.
     if stored is not None:
         replies = stored.execute(*commands)

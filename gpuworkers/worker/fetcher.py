@@ -114,7 +114,7 @@ class Fetcher:
                 self._spent = []
 
     def _admitted(self, messages: Mapping[str, bytes], offset: float, batch: int) -> list[Delivery]:
-        """A quick model finishes a batch for each that is read here, and the engine needs the GIL for it."""
+        """It gives up the GIL after each batch's worth. Else a quick model would wait for the whole fetch."""
         deliveries: list[Delivery] = []
         for tag, element in messages.items():
             if deliveries and len(deliveries) % batch == 0:

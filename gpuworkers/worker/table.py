@@ -32,7 +32,7 @@ class Table:
         }
         """An index of `held`, oldest first."""
         self.items_fetched = 0
-        """Those of the deliveries that wait for a batch."""
+        """How many items wait for a batch."""
         self.release_at = math.inf
         """When an exchange is due for what is releasing, if no fetch has taken it along by then."""
         self.more_queued = True

@@ -1,4 +1,4 @@
-"""The states of a delivery, a replica and a reload, the moves between them, and how much each may hold."""
+"""The states of a delivery, a replica and a reload, the moves between them, and how much a worker holds."""
 
 from collections.abc import Mapping
 from enum import StrEnum, auto

@@ -180,7 +180,7 @@ def test_quick_unbatched_calls_are_fetched_several_at_a_time(batch, seconds, wan
     world.seconds_a_batch = seconds
     world.send("single")
     world.run_until(world.has_ended)
-    assert world.record.exchange.wanted == wanted
+    assert (world.record.exchange.wanted, world.record.exchange.batch) == (wanted, 1)
 
 
 def test_live_calls_count_by_their_items_against_the_next_fetch():
@@ -218,6 +218,7 @@ def test_a_lapsed_lease_is_told_to_redis_even_by_a_worker_with_nothing_to_fetch(
         acks=[],
         returns=[],
         dead_letters=[],
+        batch=world.batch,
         takes_whole_batch=True,
         steals=True,
         lapse=events.LeaseLapsed(True),

@@ -36,7 +36,7 @@ def payload_of(body, accept=(JSON,)):
 
 
 @given(VALUES)
-@example([2**64, -(2**63) - 1, 5e-324, 1.7976931348623157e308, -0.0, 1e22])
+@example([2**64, 19627934238380264775, -(2**63) - 1, 5e-324, 1.7976931348623157e308, -0.0, 1e22])
 @example([math.nan, -math.inf])
 @example({"at": datetime(2030, 1, 2, tzinfo=UTC)})
 @example("\ud800")
@@ -56,7 +56,9 @@ def test_what_celery_writes_for_plain_values_is_not_left_to_kombu():
     assert read_plain(kombus.dumps(body)) == body
 
 
-@pytest.mark.parametrize("body", [b"[1,]", b'["\xff"]', b"[" * 100_000], ids=["comma", "byte", "depth"])
+@pytest.mark.parametrize(
+    "body", [b"[1,]", b'["\xff"]', b"[" * 100_000, [1]], ids=["comma", "byte", "depth", "list"]
+)
 def test_an_error_is_kombus(body):
     with pytest.raises(DecodeError):
         payload_of(body)

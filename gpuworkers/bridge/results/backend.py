@@ -126,8 +126,7 @@ class BackendAdapter:
 
     def decode(self, stored: Any) -> Any:
         backend = self._backend
-        plain = isinstance(stored, bytes) and plain_body(stored, backend.content_type, backend.accept)
-        return plain or self._stock["decode"](stored)
+        return plain_body(stored, backend.content_type, backend.accept) or self._stock["decode"](stored)
 
     def meta_from_decoded(self, decoded: dict[str, Any]) -> dict[str, Any]:
         if isinstance(decoded, _OpenedMeta):

@@ -24,10 +24,11 @@ def dumps(value: Any, serializer: str) -> tuple[str, str, Any]:
         raise EncodeError(error) from error
 
 
-def plain_body(body: str | bytes, content_type: str, accepted: Container[str] | None) -> Any:
+def plain_body(body: object, content_type: str, accepted: Container[str] | None) -> Any:
     """`read_plain`, for a body that kombu would accept and read as JSON."""
     is_kombus = serialization.registry._decoders.get(content_type) is json.loads
-    return read_plain(body) if is_kombus and accepted and content_type in accepted else None
+    is_accepted = accepted is not None and content_type in accepted
+    return read_plain(body) if is_kombus and is_accepted and isinstance(body, (str, bytes)) else None
 
 
 class CeleryMessage(kombu.Message):
