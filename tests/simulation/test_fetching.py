@@ -386,6 +386,15 @@ def test_a_late_call_makes_room_for_another_in_the_next_batch():
     assert world.record.exchange.wanted == world.batch
 
 
+def test_a_call_with_a_deadline_is_handed_back_if_the_process_has_gone_since_it_was_asked_for():
+    world = World.serving()
+    world.tell(events.Shutdown())
+    world.step_process()
+    assert world.snapshot().pid is None
+    world.fetch("hurried")
+    assert [each.cause for each in world.record.exchange.returns] == ["draining"]
+
+
 def test_a_worker_that_has_no_room_for_more_does_not_wait_for_any():
     world = World.serving()
     world.start(*["plain"] * world.batch)

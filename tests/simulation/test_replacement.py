@@ -432,6 +432,15 @@ def test_a_move_is_called_off_if_the_card_is_put_back_or_the_model_parks(world, 
     assert world.state.model == ("ready" if event == events.Drained(False) else "parked")
 
 
+def test_putting_a_card_back_does_not_make_a_failed_reload_look_done(world):
+    world.ship(corrupt="raises")
+    world.give_order()
+    failed = reach(world, Stage.FAILED)
+    world.run_until(world.has_settled)
+    world.tell(events.Drained(False))
+    assert world.snapshot().reload == failed
+
+
 def test_a_model_that_is_loading_on_a_drained_card_parks():
     world = World()
     world.slots.drain()

@@ -214,7 +214,7 @@ class World:
 
     # The engine.
 
-    def tell(self, event, is_last=True):
+    def tell(self, event, **how):
         if isinstance(event, events.Exchanged):
             revoked = {
                 delivery.tag for delivery in event.deliveries if message_of(delivery).id in self.revoked
@@ -223,7 +223,7 @@ class World:
         for invariants in self._invariants:
             invariants.hear(event)
         self.record.hear(event)
-        asked = self.state.handle(event, self.now, is_last=is_last)
+        asked = self.state.handle(event, self.now, **how)
         self.trace.append((self.now, event, asked))
         for command in asked:
             for invariants in self._invariants:
@@ -231,16 +231,16 @@ class World:
             self.record.note(command)
             self._carry_out(command)
         self.record.after = self.snapshot()
-        for invariants in self._invariants if is_last else ():
+        for invariants in self._invariants if how.get("is_last", True) else ():
             invariants.check(event, asked)
         if commands.Exit() in asked:
             self.broker.disconnect()
             self.backend.disconnect()
             self._start_worker()
 
-    def tell_of(self, replica, event, is_last=True):
+    def tell_of(self, replica, event, **how):
         is_bare = not isinstance(event, events.ReplicaEvent)
-        self.tell(event if is_bare else events.FromReplica(replica, event), is_last)
+        self.tell(event if is_bare else events.FromReplica(replica, event), **how)
 
     def process_of(self, replica):
         """Its latest, if it has had one."""
