@@ -21,18 +21,20 @@ from .errors import HttpError, as_http_error, stopping
 from .guard import Guard, Headers
 from .json_values import json_response
 from .limits import BODY_SECONDS, Limits, Share
+from .reminders import Reminders
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Interruption = Callable[[], Exception]
+"""Makes the error with which a request is cut short."""
 
-UNWATCHED_SECONDS = 0.1
-"""Most calls are answered sooner than this, and are spared the cost of watching their connection."""
 ON_THE_LOOP_BYTES = 256 * KiB
 """A larger body is parsed on a thread, so that other calls go on."""
 LAST_WORD_SECONDS = 1.0
 """How long a server that is stopping tries to tell a client so."""
 
+_reminders = Reminders()
 _this_task = cast(Callable[[], asyncio.Task[Any]], asyncio.current_task)
 
 
@@ -51,7 +53,8 @@ class Request:
         self.params: dict[str, str] = scope["path_params"]
         self.share = share
         self._receive = receive
-        self._interruption: Callable[[], Exception] | None = None
+        self._interruption: Interruption | None = None
+        self._watcher: asyncio.Task[None] | None = None
 
     @property
     def prefix(self) -> str:
@@ -75,8 +78,7 @@ class Request:
         if declared := self.headers.get(b"content-length"):
             limits.check_body(int(declared))
         chunks, size, more = [], 0, True
-        # As `asyncio.timeout`, which would cost every request a dozen more calls.
-        timer = asyncio.get_running_loop().call_later(BODY_SECONDS, self._interrupt, _this_task(), _too_slow)
+        self._watch_if_slow(self._end_of_patience)
         try:
             while more:
                 message = await self._receive()
@@ -91,7 +93,7 @@ class Request:
             self._raise_interruption()
             raise
         finally:
-            timer.cancel()
+            self._stop_watching()
         body = b"".join(chunks)
         if self.headers.get(b"content-encoding", b"identity").lower() != b"identity":
             return await self._inflated(body)
@@ -117,31 +119,45 @@ class Request:
 
     async def while_connected(self, work: Awaitable[T]) -> T:
         """Await `work`, but cancel it and raise `ClientDisconnect` if the client hangs up."""
-        self._watcher: asyncio.TimerHandle | asyncio.Task[None]
-        self._watcher = asyncio.get_running_loop().call_later(UNWATCHED_SECONDS, self._watch, _this_task())
+        self._watch_if_slow(self._hanging_up)
         try:
             return await work
         except asyncio.CancelledError:
             self._raise_interruption()
             raise
         finally:
-            self._watcher.cancel()
-            del self._watcher  # Or a cancelled task would keep this request in a cycle.
+            self._stop_watching()
 
-    def _watch(self, task: asyncio.Task[Any]) -> None:
+    async def _end_of_patience(self) -> Interruption:
+        await asyncio.sleep(BODY_SECONDS)
+        return _too_slow
+
+    async def _hanging_up(self) -> Interruption:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        return ClientDisconnect
+
+    def _watch_if_slow(self, awaited: Callable[[], Awaitable[Interruption]]) -> None:
+        """Cancel this task once `awaited` returns. Most requests are over before anything is awaited."""
+        task = _this_task()
+
         async def watch() -> None:
-            while (await self._receive())["type"] != "http.disconnect":
-                pass
-            self._interrupt(task, ClientDisconnect)
+            self._interruption = await awaited()
+            task.cancel()
 
-        self._watcher = asyncio.create_task(watch())
+        def begin() -> None:
+            self._watcher = asyncio.create_task(watch())
 
-    def _interrupt(self, task: asyncio.Task[Any], error: Callable[[], Exception]) -> None:
-        self._interruption = error
-        task.cancel()
+        _reminders.add(self, begin, task.get_loop())
+
+    def _stop_watching(self) -> None:
+        _reminders.remove(self)
+        if self._watcher is not None:
+            self._watcher.cancel()
+            self._watcher = None  # Or a cancelled task would keep this request in a cycle.
 
     def _raise_interruption(self) -> None:
-        """If `_interrupt` alone has cancelled the task, raise its error in place of the cancellation."""
+        """If the watcher alone has cancelled the task, raise its error in place of the cancellation."""
         if self._interruption is not None and not _this_task().uncancel():
             raise self._interruption() from None
 
