@@ -8,12 +8,16 @@ import uuid
 from multiprocessing.pool import ThreadPool
 
 import pytest
+import redis
 
 from benchmarks.harness.process import Process
 from benchmarks.harness.redis_server import connect
 from benchmarks.harness.sentinel import SentinelGroup
 from gpuworkers import BrokerError
+from gpuworkers.bridge.results.writer import chord_state
+from gpuworkers.broker.failover import is_not_the_master
 from gpuworkers.monitor.broker_checks import check_broker
+from gpuworkers.scheduling.blame import ChordState
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -116,9 +120,22 @@ def test_no_accepted_task_is_lost_when_an_operator_fails_over_under_load(site, s
     until(lambda: not missing(), every=0.5)
 
 
+def test_a_claim_on_a_chord_is_seen_by_a_worker_that_last_asked_the_former_master(start):
+    """That one answers reads for ten more seconds. Going by it, the chord's last part would be let go."""
+    group, shop = start()
+    backend = shop.app.backend
+    assert chord_state(backend, "g") is ChordState.SETTLED
+    group.fail_over()
+    group.master.mset({backend.get_key_for_group("g", end): 1 for end in (".s", ".c")})
+    assert chord_state(backend, "g") is ChordState.CLAIMED
+
+
 def test_every_client_waits_for_the_replicas_after_each_write(site, start):
     """A failover alone may miss a client that does not wait, since the window lasts one second."""
     group, shop = start(sentinels=1)
+    replica = group.master.info("replication")["slave0"]
+    with pytest.raises(redis.ResponseError, check=is_not_the_master):  # As after a script that only reads.
+        connect(f"redis://127.0.0.1:{replica['port']}").wait(1, 1)
     writes = {
         "sender": lambda: shop.size.delay("abc"),
         "broker": lambda: site.runtime.connect().redis.pipeline().set("key", 1).get("key").execute(),

@@ -18,11 +18,9 @@ ADDITION_SECONDS = 86400
 
 def read_chord(backend: Any, group: str) -> tuple[bytes | str | None, int | None]:
     """On Redis: who is to send the body, or "done"; and how many parts have yet to end, if that is known."""
-    parts, *keys = (backend.get_key_for_group(group, suffix) for suffix in (".j", ".c", ".s", ".t"))
-    reads = backend.client.pipeline(transaction=False)
-    # The parts are counted first. The last of them makes its claim as it is counted, so that is not missed.
-    (reads.zcard if backend._chord_zset else reads.llen)(parts)
-    ended, (claim, size, added) = reads.mget(keys).execute()
+    keys = [backend.get_key_for_group(group, suffix) for suffix in (".j", ".c", ".s", ".t")]
+    count = "ZCARD" if backend._chord_zset else "LLEN"
+    ended, claim, size, added = backend.client.eval(lua("read_chord"), len(keys), *keys, count)
     return claim, None if size is None else int(size) + int(added or 0) - ended
 
 
