@@ -24,7 +24,13 @@ REPLICATION_MILLISECONDS = 500
 """How long a write waits for the replicas before it asks the Sentinels."""
 RECOUNT_SECONDS = 2.0
 
-_NOT_THE_MASTER = ("NOREPLICAS", "MASTERDOWN", "read only replica", "read-only replica", "with replica")
+_NOT_THE_MASTER = (
+    "NOREPLICAS",
+    "MASTERDOWN",
+    "read only replica",
+    "read-only replica",
+    "WAIT cannot be used",
+)
 _WRITES = frozenset({"LPUSH", "RPUSH", "SET", "SETEX", "APPEND", "ZADD", "EVAL", "EVALSHA"})
 """The commands that carry a task, a payload or a result. Losing any other only repeats work."""
 
