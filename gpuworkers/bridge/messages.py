@@ -14,7 +14,7 @@ import msgspec
 from kombu.utils import json
 
 from ..calls.call import Attempts, flags_of
-from ..calls.plain_json import read_plain
+from ..calls.envelope import read_json
 from .upstream.codecs import CeleryMessage
 
 PAYLOAD_HEADER = "gpuworkers_payload"
@@ -51,7 +51,7 @@ class Stored:
 
     @classmethod
     def parse(cls, element: bytes) -> "Stored":
-        fields = read_plain(element) or json.loads(element)
+        fields = read_json(element)
         if not isinstance(fields, dict) or not isinstance(fields.get("headers"), dict):
             raise ValueError("it is not a Celery message")
         return cls(fields)

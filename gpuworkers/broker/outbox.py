@@ -85,10 +85,10 @@ def send(
 
     An error that is not one message's own is raised. It returns the value that `counter` had before.
     """
-    stored, with_payloads = None, False
+    stored = None
     for message in messages:
-        message.refusal, with_payloads = None, with_payloads or message.payload is not None
-    if with_payloads:
+        message.refusal = None
+    if any(message.payload is not None for message in messages):
         # In a transaction, or a nearly full Redis might refuse a payload and take its message.
         stored = broker.pipeline(atomic=True) if payloads.folder is None else None
         messages = _with_payloads_stored(broker, payloads, stored, messages)

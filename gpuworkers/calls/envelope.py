@@ -253,7 +253,7 @@ class Unpacker:
         if kind == "bytes":
             return bytes(self._bytes(envelope))
         if kind == "json":
-            return self.unpack(_loads(bytes(self._bytes(envelope))))
+            return self.unpack(read_json(bytes(self._bytes(envelope))))
         if kind == "dict":
             return {key: self.unpack(member) for key, member in envelope["items"]}
         try:
@@ -293,10 +293,11 @@ def to_json(value: Any) -> bytes:
 
 
 def from_json(text: bytes) -> Any:
-    return Unpacker(None).unpack(_loads(text))
+    return Unpacker(None).unpack(read_json(text))
 
 
-def _loads(text: bytes) -> Any:
+def read_json(text: bytes) -> Any:
+    """As kombu reads it. Envelopes are left closed."""
     return read_plain(text) or json.loads(text)
 
 

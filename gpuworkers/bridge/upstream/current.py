@@ -45,5 +45,6 @@ class as_current_task:
         self._task.request_stack.push(self._request)
 
     def __exit__(self, *_: object) -> None:
-        self._task.request_stack.pop()
-        _task_stack.pop()
+        # Their own `pop` discards an empty stack, which would then have to be made again.
+        self._task.request_stack.stack.pop()
+        _task_stack.stack.pop()
